@@ -1,0 +1,31 @@
+"""A summary and a cover frame from a news article and its video."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fastdims.errors import InputError as InputError
+    from fastdims.model.config import DIMSConfig as DIMSConfig
+    from fastdims.model.dims import DIMS as DIMS
+    from fastdims.nn.patching import patch as patch
+    from fastdims.summarizer import Summarizer as Summarizer
+
+# Names load on first use, so that `fastdims --help` never waits for torch.
+_HOMES = {
+    "DIMS": "fastdims.model.dims",
+    "DIMSConfig": "fastdims.model.config",
+    "InputError": "fastdims.errors",
+    "Summarizer": "fastdims.summarizer",
+    "patch": "fastdims.nn.patching",
+}
+_SUBPACKAGES = ("concepts", "nn", "ops", "video")
+
+__all__ = ["DIMS", "DIMSConfig", "InputError", "Summarizer", "patch"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    if name in _SUBPACKAGES:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""DIMS (Li et al., 2020). Equation numbers in this package are the paper's."""

@@ -1,0 +1,105 @@
+"""The sizes and switches of DIMS, and the settings of its beam search."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from fastdims.errors import InputError
+
+PAD, UNK, BOS, EOS = range(4)
+"""The first four ids of every vocabulary."""
+
+
+@dataclass(frozen=True)
+class DIMSConfig:
+    vocab_size: int = 50_000
+    embedding_size: int = 128
+    hidden_size: int = 128
+    """Of one LSTM direction: words and segments are twice as wide."""
+    frame_feature_size: int = 2048
+    """Of the backbone's output; 0 for a model that sees no video."""
+    segment_length: int = 5
+    attention_layers: int = 2
+    attention_heads: int = 8
+
+    summary: bool = True
+    """False is the paper's cover-only ablation."""
+    cover: bool = True
+    """False is the paper's text-only ablation: the video is still read, but no cover is chosen."""
+    global_attention: bool = True
+    """False is DIMS-G."""
+    conditional_self_attention: bool = True
+    """False is DIMS-S."""
+
+    co_attention: Literal["none", "softmax"] = "softmax"
+    output_activation: Literal["sigmoid", "tanh"] = "tanh"
+    frame_matching: bool = True
+    """Add a frame-article product to the cover score, which eq. 19-20 leave linear in the frame."""
+    pretrained_similarity: bool = False
+    """Start the cover score from `Batch.similarity`, an image-text model's match."""
+    cover_loss: Literal["hinge", "softmax"] = "softmax"
+    margin: float = 0.1
+    coverage_weight: float = 0.0
+    label_smoothing: float = 0.0
+    dropout: float = 0.2
+
+    def __post_init__(self) -> None:
+        sizes = ("embedding_size", "hidden_size", "segment_length", "attention_layers", "attention_heads")
+        _require(self, sizes, lambda value: value >= 1, "at least 1")
+        _require(self, ("vocab_size",), lambda value: value > EOS, f"above {EOS}")
+        weights = ("frame_feature_size", "margin", "coverage_weight")
+        _require(self, weights, lambda value: value >= 0, "at least 0")
+        _require(self, ("dropout", "label_smoothing"), lambda value: 0 <= value < 1, "in [0, 1)")
+        _require(self, ("co_attention",), ("none", "softmax").__contains__, "none or softmax")
+        _require(self, ("output_activation",), ("sigmoid", "tanh").__contains__, "sigmoid or tanh")
+        _require(self, ("cover_loss",), ("hinge", "softmax").__contains__, "hinge or softmax")
+        if 2 * self.hidden_size % self.attention_heads:
+            raise InputError("attention_heads must divide twice the hidden_size")
+        if not (self.summary or self.chooses_cover):
+            raise InputError("the model needs a task: a summary, or a cover with frames to choose from")
+
+    @property
+    def sees_video(self) -> bool:
+        return self.frame_feature_size > 0 and (self.cover or self.global_attention)
+
+    @property
+    def chooses_cover(self) -> bool:
+        return self.frame_feature_size > 0 and self.cover
+
+    @classmethod
+    def paper(cls, **changes: Any) -> Self:
+        """The model as the paper describes it."""
+        as_printed: dict[str, Any] = {
+            "co_attention": "none",
+            "output_activation": "sigmoid",
+            "frame_matching": False,
+            "cover_loss": "hinge",
+            "label_smoothing": 0.0,
+            "dropout": 0.0,
+        }
+        return cls(**as_printed | changes)
+
+
+@dataclass(frozen=True)
+class SearchSettings:
+    beams: int = 4
+    min_length: int = 1
+    """In words, without the end mark."""
+    max_length: int = 30
+    length_penalty: float = 1.0
+    """A finished summary scores its log-probability over `steps ** length_penalty`."""
+    no_repeat_ngram: int = 3
+    """No run of this many words appears twice; 0 allows any."""
+    n_best: int = 1
+
+    def __post_init__(self) -> None:
+        _require(self, ("beams",), lambda value: 1 <= value <= 32, "from 1 to 32")
+        _require(self, ("max_length",), lambda value: 1 <= value <= 1024, "from 1 to 1024")
+        _require(self, ("n_best",), lambda value: 1 <= value <= self.beams, "from 1 to beams")
+        _require(self, ("min_length",), lambda value: 0 <= value <= self.max_length, "from 0 to max_length")
+        _require(self, ("length_penalty", "no_repeat_ngram"), lambda value: value >= 0, "at least 0")
+
+
+def _require(settings: object, names: tuple[str, ...], holds: Any, wanted: str) -> None:
+    for name in names:
+        if not holds(value := getattr(settings, name)):
+            raise InputError(f"{name} must be {wanted}, not {value!r}")

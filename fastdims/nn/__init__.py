@@ -1,0 +1,1 @@
+"""Modules over the fused ops, usable in any model."""
