@@ -1,0 +1,160 @@
+"""Additive attention (Bahdanau et al. 2015), with the coverage term of See et al. 2017."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastdims.ops.checks import Arguments
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+
+_CACHED_ELEMENTS = 1 << 18
+_GPU_ELEMENTS = 1 << 24
+
+
+class _MaskedArguments(Arguments):
+    def boolean(self, name: str, tensor: Tensor | None, dims: str) -> None:
+        if tensor is not None:
+            self._check(name, tensor, dims)
+            if tensor.dtype != torch.bool:
+                raise TypeError(f"{name} must be a boolean tensor, not {tensor.dtype}")
+
+
+def additive_attention(
+    query: Tensor,
+    keys: Tensor,
+    vector: Tensor,
+    values: Tensor,
+    mask: Tensor | None = None,
+    coverage: Tensor | None = None,
+    coverage_weight: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`(attention @ values, attention)`, without the [B, T, S, A] tensor of
+
+        attention = softmax(tanh(query + keys + coverage * coverage_weight) @ vector)
+
+    query is [B, T, A] and keys [B, S, A], both already projected; vector and coverage_weight are [A],
+    values [B, S, D] and coverage [B, T, S]. Attention is zero where the boolean mask [B, S] is false.
+    """
+    arguments = _MaskedArguments()
+    arguments.floating("query", query, "B T A")
+    arguments.floating("keys", keys, "B S A")
+    arguments.floating("vector", vector, "A")
+    arguments.floating("values", values, "B S D")
+    arguments.boolean("mask", mask, "B S")
+    arguments.floating("coverage", coverage, "B T S", any_precision=True)
+    arguments.floating("coverage_weight", coverage_weight, "A")
+    if (coverage is None) != (coverage_weight is None):
+        raise ValueError("coverage and coverage_weight must be given together")
+
+    query, keys, vector, values = autocast_inputs(query, keys, vector, values)
+    attention = _additive_weights(query, keys, vector, mask, coverage, coverage_weight)
+    return torch.bmm(attention, values), attention
+
+
+@custom_op(lambda query, keys, *_: query.new_empty(*query.shape[:2], keys.shape[1]))
+def _additive_weights(
+    query: Tensor,
+    keys: Tensor,
+    vector: Tensor,
+    mask: Tensor | None,
+    coverage: Tensor | None,
+    coverage_weight: Tensor | None,
+) -> Tensor:
+    if uses_kernels(query) and query.numel() and keys.numel():
+        from fastdims_kernels import additive_attention as kernels
+
+        return kernels.forward(query, keys, vector, mask, coverage, coverage_weight)
+
+    scores = query.new_empty(*query.shape[:2], keys.shape[1], dtype=accumulator_type(query))
+    vector = vector.to(scores.dtype)
+    for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
+        scores[rows, steps] = features @ vector
+    if mask is None:
+        return scores.softmax(2).to(query.dtype)
+    hidden = ~mask.unsqueeze(1)
+    return scores.masked_fill_(hidden, -torch.inf).softmax(2).masked_fill_(hidden, 0).to(query.dtype)
+
+
+def _feature_blocks(
+    query: Tensor, keys: Tensor, coverage: Tensor | None, coverage_weight: Tensor | None
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """The tanh, a cache-sized [rows, steps, S, A] block at a time. Each block overwrites the last."""
+    (batch, length, size), source, exact = query.shape, keys.shape[1], accumulator_type(query)
+    queries = max(1, (_CACHED_ELEMENTS if query.is_cpu else _GPU_ELEMENTS) // max(1, source * size))
+    step_count = max(1, min(length, queries))
+    row_count = max(1, min(batch, queries // step_count))
+    buffer = query.new_empty(row_count * step_count * source * size, dtype=exact)
+    query, keys = query.to(exact).unsqueeze(2), keys.unsqueeze(1)
+    for row in range(0, batch, row_count):
+        for step in range(0, length, step_count):
+            rows, steps = slice(row, row + row_count), slice(step, step + step_count)
+            block = query[rows, steps]
+            shape = torch.Size((*block.shape[:2], source, size))
+            features = torch.add(block, keys[rows], out=buffer[: shape.numel()].view(shape))
+            if coverage is not None and coverage_weight is not None:
+                features.addcmul_(coverage[rows, steps, :, None], coverage_weight)
+            yield rows, steps, features.tanh_()
+
+
+def _gradients_like(_: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+
+
+@custom_op(_gradients_like)
+def _additive_scores_backward(
+    d_scores: Tensor,
+    query: Tensor,
+    keys: Tensor,
+    vector: Tensor,
+    coverage: Tensor | None,
+    coverage_weight: Tensor | None,
+) -> list[Tensor]:
+    if uses_kernels(query) and query.numel() and keys.numel():
+        from fastdims_kernels import additive_attention as kernels
+
+        return kernels.backward(d_scores, query, keys, vector, coverage, coverage_weight)
+
+    inputs = [tensor for tensor in (query, keys, vector, coverage, coverage_weight) if tensor is not None]
+    exact = accumulator_type(query)
+    d_scores, vector = d_scores.to(exact), vector.to(exact)
+    d_query, d_vector = query.new_empty(query.shape, dtype=exact), torch.zeros_like(vector)
+    d_keys = (keys.new_empty if query.numel() else keys.new_zeros)(keys.shape, dtype=exact)
+    gradients = [d_query, d_keys, d_vector]
+    if coverage is not None and coverage_weight is not None:
+        coverage, through_coverage = coverage.to(exact), vector * coverage_weight.to(exact)
+        gradients += [coverage.new_empty(coverage.shape), torch.zeros_like(vector)]
+
+    for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
+        upstream, flat = d_scores[rows, steps], features.flatten(0, 2)
+        d_vector.addmv_(flat.T, upstream.flatten())
+        # The factor `vector` is common to every term, so it is applied to the sums.
+        slope = torch.ops.aten.tanh_backward.grad_input(upstream.unsqueeze(3), features, grad_input=features)
+        d_query[rows, steps] = slope.sum(2)
+        over_steps = slope.sum(1) if slope.shape[1] > 1 else slope[:, 0]
+        if steps.start:
+            d_keys[rows].addcmul_(over_steps, vector)
+        else:
+            torch.mul(over_steps, vector, out=d_keys[rows])
+        if coverage is not None:
+            gradients[3][rows, steps] = slope @ through_coverage
+            gradients[4].addmv_(flat.T, coverage[rows, steps].flatten())
+    for gradient in (d_query, *gradients[4:]):
+        gradient *= vector
+    return [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, inputs, strict=True)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    query, keys, vector, _, coverage, coverage_weight = inputs
+    ctx.save_for_backward(output, query, keys, vector, coverage, coverage_weight)
+
+
+def _backward(ctx: Any, d_attention: Tensor) -> tuple[Tensor | None, ...]:
+    attention, *inputs = ctx.saved_tensors
+    d_scores = torch.ops.aten._softmax_backward_data(d_attention, attention, 2, attention.dtype)
+    d_query, d_keys, d_vector, *of_coverage = _additive_scores_backward(d_scores, *inputs)
+    return d_query, d_keys, d_vector, None, *(of_coverage or (None, None))
+
+
+torch.library.register_autograd(_additive_weights, _backward, setup_context=_save)  # type: ignore[arg-type]

@@ -1,0 +1,94 @@
+"""Co-attention (eq. 8-10): words attend to segments and segments to words, over one set of scores."""
+
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdims.ops.checks import Arguments
+from fastdims.ops.dispatch import autocast_inputs
+from fastdims.ops.masks import length_mask
+
+Normalize = Literal["softmax", "none"]
+
+
+def co_attention(
+    text: Tensor,
+    video: Tensor,
+    text_weight: Tensor,
+    text_bias: Tensor,
+    video_weight: Tensor,
+    video_bias: Tensor,
+    text_lengths: Tensor | None = None,
+    video_lengths: Tensor | None = None,
+    *,
+    normalize: Normalize = "softmax",
+) -> tuple[Tensor, Tensor]:
+    """`(E @ video, E^T @ text)` for the scores `E = linear(text) @ linear(video)^T`, zero on padding.
+
+    With "softmax", each product takes the softmax of `E / sqrt(D)` over the side that it sums.
+    text is [B, S, D], video [B, G, D], the weights [D, D], the biases [D] and the lengths [B].
+
+    Only the shorter side is projected, twice: `(W x + b) . p = x . (W^T p) + b . p`.
+    """
+    arguments = Arguments()
+    arguments.floating("text", text, "B S D")
+    arguments.floating("video", video, "B G D")
+    arguments.floating("text_weight", text_weight, "D D")
+    arguments.floating("text_bias", text_bias, "D")
+    arguments.floating("video_weight", video_weight, "D D")
+    arguments.floating("video_bias", video_bias, "D")
+    arguments.integer("text_lengths", text_lengths, "B")
+    arguments.integer("video_lengths", video_lengths, "B")
+    check_normalize(normalize)
+
+    text_side = (*autocast_inputs(text, text_weight, text_bias), text_lengths)
+    video_side = (*autocast_inputs(video, video_weight, video_bias), video_lengths)
+    if text.shape[1] >= video.shape[1]:
+        return _long_and_short(*text_side, *video_side, normalize == "softmax")
+    return _long_and_short(*video_side, *text_side, normalize == "softmax")[::-1]
+
+
+def check_normalize(normalize: str) -> None:
+    if normalize not in ("softmax", "none"):
+        raise ValueError(f"normalize must be 'softmax' or 'none', not {normalize!r}")
+
+
+def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
+    long, long_weight, long_bias, long_lengths = sides_and_softmax[:4]
+    short, short_weight, short_bias, short_lengths, softmax = sides_and_softmax[4:]
+    (_, many, size), few = long.shape, short.shape[1]
+    associative = not softmax and 3 * many * few > 2 * (many + few) * size
+
+    projected = F.linear(short, short_weight, short_bias)
+    if softmax:
+        projected = projected * size**-0.5
+    keys, offset = projected @ long_weight, projected @ long_bias.unsqueeze(1)
+    long_mask, short_mask = _mask(long, long_lengths), _mask(short, short_lengths)
+    if associative:
+        return _without_scores(long * long_mask, short, keys * short_mask, offset * short_mask, long_mask)
+
+    scores = torch.baddbmm(offset, keys, long.mT)
+    visible = short_mask & long_mask.mT
+    if not softmax:
+        scores = scores * visible
+        return scores.mT @ short, scores @ long
+    scores = torch.where(visible, scores, torch.finfo(scores.dtype).min)
+    return (scores.softmax(1) * visible).mT @ short, (scores.softmax(2) * visible) @ long
+
+
+def _mask(sequence: Tensor, lengths: Tensor | None) -> Tensor:
+    if lengths is None:
+        return sequence.new_ones(1, sequence.shape[1], 1, dtype=torch.bool)
+    return length_mask(lengths, sequence.shape[1]).unsqueeze(2)
+
+
+def _without_scores(
+    long: Tensor, short: Tensor, keys: Tensor, offset: Tensor, long_mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """With no softmax the products associate, through [D, D] matrices."""
+    return (
+        torch.baddbmm(long_mask * (offset.mT @ short), long, keys.mT @ short),
+        torch.baddbmm(offset * long.sum(1, keepdim=True, dtype=long.dtype), keys, long.mT @ long),
+    )

@@ -1,0 +1,103 @@
+"""Conditional self-attention (eq. 5-7): Transformer layers over segments, gated by the article."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastdims.ops.checks import Arguments
+from fastdims.ops.dispatch import autocast_inputs
+from fastdims.ops.masks import length_mask
+
+_LARGEST_KERNEL_HEAD = 128
+
+
+class LayerWeights(NamedTuple):
+    """One post-LN Transformer layer, in the order of `torch.nn.TransformerEncoderLayer.parameters()`."""
+
+    qkv_weight: Tensor
+    qkv_bias: Tensor
+    output_weight: Tensor
+    output_bias: Tensor
+    expand_weight: Tensor
+    expand_bias: Tensor
+    reduce_weight: Tensor
+    reduce_bias: Tensor
+    norm1_weight: Tensor
+    norm1_bias: Tensor
+    norm2_weight: Tensor
+    norm2_bias: Tensor
+
+
+_LAYER_DIMS = ("3D D", "3D", "D D", "D", "F D", "F", "D F", "D", "D", "D", "D", "D")
+
+
+def conditional_self_attention(
+    x: Tensor,
+    condition: Tensor,
+    lengths: Tensor | None,
+    layers: Sequence[LayerWeights],
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    heads: int,
+) -> Tensor:
+    """`layers(x) * sigmoid(linear(x * condition))`, zero on padding.
+
+    A layer is `y = norm1(x + attention(x))`, then `norm2(y + reduce(relu(expand(y))))`.
+    x is [B, G, D], condition [B, D], lengths [B], gate_weight [1, D] and gate_bias [1].
+    """
+    arguments = Arguments()
+    arguments.floating("x", x, "B G D")
+    arguments.sizes.update({"3D": 3 * x.shape[2], "one": 1})
+    arguments.floating("condition", condition, "B D")
+    arguments.integer("lengths", lengths, "B")
+    arguments.floating("gate_weight", gate_weight, "one D")
+    arguments.floating("gate_bias", gate_bias, "one")
+    if not layers:
+        raise ValueError("layers must hold at least one layer")
+    for layer in layers:
+        for name, weight, dims in zip(LayerWeights._fields, layer, _LAYER_DIMS, strict=True):
+            arguments.floating(name, weight, dims)
+    if heads < 1 or x.shape[2] % heads:
+        raise ValueError(f"heads must divide the size {x.shape[2]}, and {heads} does not")
+
+    x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
+        x, condition, gate_weight, gate_bias, *(weight for layer in layers for weight in layer)
+    )
+    return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
+
+
+def _by_layer(weights: Sequence[Tensor]) -> list[LayerWeights]:
+    count = len(LayerWeights._fields)
+    return [LayerWeights(*weights[start : start + count]) for start in range(0, len(weights), count)]
+
+
+def _in_pytorch(
+    x: Tensor,
+    condition: Tensor,
+    lengths: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    weights: list[Tensor],
+    heads: int,
+) -> Tensor:
+    batch, segments, size = x.shape
+    gate = torch.baddbmm(gate_bias, x, (condition * gate_weight).unsqueeze(2)).sigmoid()
+    visible = None
+    if lengths is not None:
+        gate = gate * length_mask(lengths, segments).unsqueeze(2)
+        visible = length_mask(lengths.clamp(min=1), segments)[:, None, None]
+
+    rows = x.flatten(0, 1)
+    for layer in _by_layer(weights):
+        qkv = F.linear(rows, layer.qkv_weight, layer.qkv_bias).view(batch, segments, 3, heads, size // heads)
+        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
+        attended = F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2)
+        update = F.linear(attended.reshape(rows.shape), layer.output_weight, layer.output_bias)
+        rows = F.layer_norm(update.add_(rows), (size,), layer.norm1_weight, layer.norm1_bias)
+        hidden = F.linear(rows, layer.expand_weight, layer.expand_bias).relu_()
+        update = F.linear(hidden, layer.reduce_weight, layer.reduce_bias)
+        rows = F.layer_norm(update.add_(rows), (size,), layer.norm2_weight, layer.norm2_bias)
+    return (rows.view_as(x) * gate).to(x.dtype)
