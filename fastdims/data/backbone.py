@@ -1,0 +1,97 @@
+"""The network that turns a frame into features (eq. 2)."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from fastdims.errors import InputError
+from fastdims.files import reading, write_bytes
+from fastdims.settings import FrameSettings
+
+IMAGE_TEXT = "image-text:"
+
+
+class Backbone(nn.Module):
+    """uint8 frames [N, 3, H, W] to features [N, F]."""
+
+    @torch.no_grad()
+    def features(self, frames: Tensor) -> Tensor:
+        """float16 on the CPU, as prepared data stores them."""
+        fast = frames.is_cuda or torch.cpu._is_avx512_bf16_supported()
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=fast):
+            return self(frames).to("cpu", torch.float16)
+
+    def embed_articles(self, articles: Sequence[str]) -> Tensor | None:
+        """[articles, F] on the CPU in the space of the features, if this is an image-text model."""
+        return None
+
+    def save(self, path: Path) -> None:
+        """Writes what `load_backbone` needs to do without a download."""
+
+
+class Pixels(Backbone):
+    """An 8 x 8 thumbnail. It needs no download, and is enough to tell colours and large shapes apart."""
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return nn.functional.adaptive_avg_pool2d(frames / 127.5 - 1, 8).flatten(1)
+
+
+class TimmBackbone(Backbone):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, network: nn.Module, recipe: dict[str, Any]):
+        super().__init__()
+        self.network, self.recipe = network, recipe
+        for name in ("mean", "std"):
+            self.register_buffer(name, 255 * torch.tensor(recipe[name]).view(3, 1, 1), persistent=False)
+
+    def forward(self, frames: Tensor) -> Tensor:
+        return self.network(((frames - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
+
+    def save(self, path: Path) -> None:
+        weights = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
+        write_bytes(path, safetensors.torch.save(weights, {"recipe": json.dumps(self.recipe)}))
+
+
+def load_backbone(settings: FrameSettings, device: torch.device, saved: Path | None = None) -> Backbone:
+    """By name, or from the copy that a model folder holds."""
+    backbone: Backbone
+    if settings.backbone == "pixels":
+        backbone = Pixels()
+    else:
+        backbone = _restore(saved) if saved else _download(settings)
+    return backbone.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+
+
+def _download(settings: FrameSettings) -> TimmBackbone:
+    import timm
+
+    try:
+        network = timm.create_model(settings.backbone, num_classes=0)
+        config: Any = network.pretrained_cfg
+        size = {"img_size": (settings.height, settings.width)} if config.get("fixed_input_size") else {}
+        options: dict[str, Any] = {"num_classes": 0, **size}
+        network = timm.create_model(settings.backbone, pretrained=True, **options)
+    except Exception as error:  # timm, the hub and its HTTP client each raise their own
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"cannot load the backbone {settings.backbone}: {cause}") from error
+    recipe = {"architecture": config["architecture"], "options": options}
+    return TimmBackbone(network, recipe | {"mean": config["mean"], "std": config["std"]})
+
+
+def _restore(path: Path) -> TimmBackbone:
+    import timm
+
+    with reading(path):
+        with safetensors.safe_open(path, "pt") as file:
+            recipe = json.loads(file.metadata()["recipe"])
+        size = {name: value for name, value in recipe["options"].items() if name == "img_size"}
+        network = timm.models.model_entrypoint(recipe["architecture"])(num_classes=0, **size)
+        network.load_state_dict(safetensors.torch.load_file(path))
+        return TimmBackbone(network, recipe)

@@ -1,0 +1,172 @@
+"""The candidate frames of videos, images and feature files, through the backbone."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdims.data.backbone import Backbone, load_backbone
+from fastdims.data.images import read_image
+from fastdims.data.manifest import MAX_FRAMES, Row
+from fastdims.errors import InputError
+from fastdims.settings import PRECOMPUTED, FrameSettings
+
+REMEMBERED_BYTES = 2**27
+"""Rows often share images, so the features of the latest are kept."""
+
+
+class Candidates(NamedTuple):
+    features: Tensor
+    """float16 [N, F]."""
+    pixels: Tensor | None = None
+    """uint8 [N, 3, H, W]."""
+    indices: Sequence[int] = ()
+    """Of a video's frames, as are `seconds`."""
+    seconds: Sequence[float] = ()
+
+
+Found = dict[str, Candidates | InputError]
+
+
+class CandidateReader:
+    def __init__(
+        self, settings: FrameSettings, device: torch.device, saved: Path | None = None, *, keep_pixels: bool
+    ):
+        self.settings, self.device, self.saved, self.keep_pixels = settings, device, saved, keep_pixels
+        self._size = settings.height, settings.width
+        self._batch = 256 if device.type == "cuda" else 10
+        self._images: dict[str, Candidates] = {}
+
+    @cached_property
+    def backbone(self) -> Backbone:
+        return load_backbone(self.settings, self.device, self.saved)
+
+    def read(self, rows: Sequence[Row], advance: Callable[[float], None] = lambda share: None) -> Found:
+        """Every file that the rows name, once each. `advance` is told each share of the work as it is done."""
+        found: Found = {row.features: _read_features(row.features) for row in rows if row.features}
+        videos = dict.fromkeys(row.video for row in rows if row.video)
+        images = dict.fromkeys(file for row in rows for file in (*row.frames, row.cover) if file)
+        if self.settings.backbone == PRECOMPUTED:
+            cause = "the model takes precomputed features, not pictures"
+            return found | {file: InputError(f"{file}: {cause}") for file in videos | images}
+        found |= {file: self._images[file] for file in images if file in self._images}
+        new = [file for file in images if file not in found]
+        for files in (self._decode_videos(list(videos)), self._decode_images(new)):
+            for file, candidates in self._encode(files):
+                found[file] = candidates
+                advance(1 / (len(videos) + len(new)))
+        self._remember((file, found[file]) for file in new)
+        return found
+
+    def similarity(self, articles: Sequence[str], features: Sequence[Tensor]) -> list[Tensor] | None:
+        """The cosine of each article and each of its frames, if the backbone reads text."""
+        if self.settings.backbone == PRECOMPUTED or (texts := self.backbone.embed_articles(articles)) is None:
+            return None
+        return [cosine(frames, text) for frames, text in zip(features, texts, strict=True)]
+
+    def _decode_videos(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
+        if not files:
+            return
+        from fastdims.video import Evenly, EveryNth, read_many
+
+        count, tolerance = self.settings.count, self.settings.tolerance
+        sampler = (
+            Evenly(count, tolerance=tolerance)
+            if self.settings.sampler == "evenly"
+            else EveryNth(self.settings.step, count, tolerance=tolerance)
+        )
+        decoded = read_many(((file, sampler) for file in files), size=self._size, device=self.device)
+        for file, frames in zip(files, decoded, strict=True):
+            if isinstance(frames, InputError):
+                yield file, frames
+            else:
+                yield file, Candidates(frames.data, None, frames.indices, frames.seconds)
+
+    def _decode_images(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
+        def decode(file: str) -> Candidates | InputError:
+            try:
+                return Candidates(read_image(file, self._size)[None])
+            except InputError as error:
+                return error
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(files), 256):
+                part = files[start : start + 256]
+                yield from zip(part, pool.map(decode, part), strict=True)
+
+    def _encode(
+        self, decoded: Iterator[tuple[str, Candidates | InputError]]
+    ) -> Iterator[tuple[str, Candidates | InputError]]:
+        """Replaces the pixels in `features` with features, a full batch at a time."""
+        while True:
+            waiting: dict[str, Candidates] = {}
+            frames = 0
+            for file, candidates in decoded:
+                if isinstance(candidates, InputError):
+                    yield file, candidates
+                    continue
+                waiting[file] = candidates
+                if (frames := frames + len(candidates.features)) >= self._batch:
+                    break
+            if not waiting:
+                return
+            pixels = [candidates.features for candidates in waiting.values()]
+            batches = torch.cat(pixels).to(self.device).split(2 * self._batch)
+            features = torch.cat([self.backbone.features(batch) for batch in batches])
+            for file, own, kept in zip(waiting, features.split(list(map(len, pixels))), pixels, strict=True):
+                yield (
+                    file,
+                    waiting[file]._replace(features=own, pixels=kept.cpu() if self.keep_pixels else None),
+                )
+
+    def _remember(self, images: Iterable[tuple[str, Candidates | InputError]]) -> None:
+        self._images |= {file: image for file, image in images if isinstance(image, Candidates)}
+        if self._images:
+            one = next(iter(self._images.values()))
+            room = REMEMBERED_BYTES // (1024 + one.features.nbytes + getattr(one.pixels, "nbytes", 0))
+            self._images = dict(list(self._images.items())[-room:])
+
+    def forget(self) -> None:
+        """Drops the remembered images, which may since have changed."""
+        self._images.clear()
+
+
+def candidates_of(row: Row, found: Found) -> Candidates:
+    """All of a row's frames. Raises the error of a file that could not be read."""
+    parts = [require(found[file]) for file in row.files]
+    if len(parts) == 1:
+        return parts[0]
+    pixels = [part.pixels for part in parts if part.pixels is not None]
+    return Candidates(torch.cat([part.features for part in parts]), torch.cat(pixels) if pixels else None)
+
+
+def require(candidates: Candidates | InputError) -> Candidates:
+    if isinstance(candidates, InputError):
+        raise candidates
+    return candidates
+
+
+def cosine(frames: Tensor, other: Tensor) -> Tensor:
+    return torch.cosine_similarity(frames.float(), other.float().view(1, -1))
+
+
+def _read_features(file: str) -> Candidates | InputError:
+    try:
+        with open(file, "rb") as stream:  # noqa: PTH123
+            array = np.lib.format.read_array(stream)
+    except FileNotFoundError:
+        return InputError(f"{file}: no such file")
+    except (OSError, ValueError, MemoryError) as error:
+        return InputError(f"{file}: not a readable .npy file ({error})")
+    if array.ndim != 2 or not array.size or len(array) > MAX_FRAMES or array.dtype.kind not in "fiu":
+        wanted = f"numbers of shape [frames, size], with at most {MAX_FRAMES:,} frames"
+        return InputError(f"{file}: features must be {wanted}, not {array.dtype} {list(array.shape)}")
+    features = torch.from_numpy(array if array.dtype == np.float16 else array.astype(np.float32)).half()
+    if not features.sum(dtype=torch.float32).isfinite():
+        return InputError(f"{file}: a feature is NaN, or beyond the 65,504 that float16 holds")
+    return Candidates(features)

@@ -1,0 +1,109 @@
+"""From words to the ids that the model reads, and back."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fastdims.files import reading, write_bytes
+from fastdims.model.config import BOS, EOS, PAD, UNK
+from fastdims.settings import TextSettings
+
+SPECIAL = {PAD: "<pad>", UNK: "<unk>", BOS: "<s>", EOS: "</s>"}
+
+
+class Texts(NamedTuple):
+    """Articles and titles as numbers into their own list of words, so they suit any vocabulary."""
+
+    words: list[str]
+    content: np.ndarray
+    """int32: all the articles, one after another."""
+    content_length: np.ndarray
+    title: np.ndarray
+    title_length: np.ndarray
+
+    @classmethod
+    def of(cls, contents: Sequence[Sequence[str]], titles: Sequence[Sequence[str]]) -> Self:
+        words = list(dict.fromkeys(chain(*contents, *titles)))
+        number = dict(zip(words, range(len(words)), strict=True)).__getitem__
+        content, title = (np.fromiter(map(number, chain(*part)), np.int32) for part in (contents, titles))
+        lengths = (np.fromiter(map(len, part), np.int32) for part in (contents, titles))
+        return cls(words, content, next(lengths), title, next(lengths))
+
+    def padded(self, source_width: int, target_width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first words of each article and title, then -1."""
+        source = _pad(self.content, self.content_length, source_width)
+        return source, _pad(self.title, self.title_length, target_width)
+
+
+class Vocabulary:
+    """Letter case does not tell words apart. Each word is kept in its most common spelling."""
+
+    def __init__(self, words: list[str]):
+        self.words = words
+        self._ids = {word.lower(): number for number, word in enumerate(words)}
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    @classmethod
+    def build(cls, corpus: Iterable[Texts], settings: TextSettings) -> Self:
+        spellings: Counter[str] = Counter()
+        for texts in corpus:
+            read = np.hstack(texts.padded(settings.source_length, settings.target_length))
+            seen = np.bincount(read[read >= 0], minlength=len(texts.words))
+            spellings.update(dict(zip(texts.words, seen.tolist(), strict=True)))
+        counts: Counter[str] = Counter()
+        usual: dict[str, str] = {}
+        for word, count in spellings.most_common():
+            counts[usual.setdefault(word.lower(), word)] += count
+        floor = settings.min_count_for(counts.total())
+        common = counts.most_common(settings.max_vocabulary - len(SPECIAL))
+        return cls([*SPECIAL.values(), *(word for word, count in common if count >= floor)])
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        with reading(path):
+            return cls(json.loads(path.read_bytes()))
+
+    def save(self, path: Path) -> None:
+        write_bytes(path, json.dumps(self.words, ensure_ascii=False, indent=0).encode())
+
+    def encode(self, texts: Texts, source_width: int, target_width: int) -> tuple[np.ndarray, np.ndarray]:
+        """`Batch.source` [rows, source_width] and `Batch.target` [rows, target_width + 1], as int32."""
+        size, unknown = len(self), dict[str, int]()
+        ids = [
+            self._ids.get(word) or unknown.setdefault(word, size + len(unknown))
+            for word in map(str.lower, texts.words)
+        ]
+        table = np.array([*ids, PAD], np.int32)
+        source, target = texts.padded(source_width, target_width)
+        # With each title after its article, an unknown word's first place says whether it can be copied.
+        both = table[np.hstack([source, target, np.full((len(source), 1), -1)])]
+        row, column = np.nonzero(both >= size)
+        _, first, same = np.unique(row * (size + len(unknown)) + both[row, column], True, True)
+        is_first = np.zeros(both.shape, bool)
+        is_first[row[first], column[first]] = True
+        number, origin = is_first.cumsum(axis=1) - 1, column[first][same]
+        both[row, column] = np.where(origin < source_width, size + number[row, origin], UNK)
+        both[np.arange(len(both)), source_width + np.minimum(texts.title_length, target_width)] = EOS
+        return both[:, :source_width], both[:, source_width:]
+
+    def decode(self, ids: Iterable[int], article: Sequence[str]) -> list[str]:
+        """The words of a summary, with those that only the article has."""
+        unknown: dict[str, str] = {}
+        for word in article:
+            if word.lower() not in self._ids:
+                unknown.setdefault(word.lower(), word)
+        extra, size = list(unknown.values()), len(self)
+        return [self.words[n] if n < size else extra[n - size] for n in ids if n not in SPECIAL]
+
+
+def _pad(flat: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+    column = np.arange(width)
+    places = (lengths.cumsum() - lengths)[:, None] + column
+    return np.append(flat, -1)[np.where(column < lengths[:, None], places, -1)]

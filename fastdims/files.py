@@ -1,0 +1,96 @@
+"""Reading text in whatever encoding it was saved, and writing files whole or not at all."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from fastdims.errors import InputError
+
+MAX_TEXT_BYTES = 16 * 2**20
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "big5hkscs", "cp1252")
+
+
+def open_text(path: Path | str, errors: str = "strict") -> TextIO:
+    """Opens a text file of any size. Every kind of line end reads as a newline."""
+    import chardet
+
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
+    with path.open("rb") as file:
+        found = chardet.detect(file.read(2**20), max_bytes=2**20, include_encodings=_ENCODINGS)
+    if found["encoding"] is None:
+        raise InputError(f"{path}: not a text file; save it as plain text")
+    return path.open(encoding=found["encoding"], errors=errors)
+
+
+def read_text(path: Path | str) -> str:
+    with open_text(path) as file:
+        if Path(path).stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path}: larger than the limit of {MAX_TEXT_BYTES >> 20} MB")
+        try:
+            return file.read()
+        except UnicodeError:
+            raise InputError(f"{path}: not all of it is {file.encoding} text; save it as UTF-8") from None
+
+
+@contextmanager
+def atomic(path: Path | str) -> Iterator[Path]:
+    """Yields a temporary path to write to. It replaces `path` once it is whole and on the disk."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path | str, data: bytes) -> None:
+    with atomic(path) as partial:
+        partial.write_bytes(data)
+
+
+def write_json(path: Path | str, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode())
+
+
+def json_line(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) + "\n"
+
+
+def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+    """Reads a JSON file that fastdims wrote, of a format up to `newest`."""
+    with reading(path):
+        return check_version(json.loads(path.read_bytes()), path, newest)
+
+
+def check_version(header: dict[str, Any], path: Path, newest: int) -> dict[str, Any]:
+    if (version := header["format_version"]) > newest:
+        raise InputError(f"{path}: format {version} is newer than this release reads; upgrade fastdims")
+    return header
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns whatever a missing or damaged file of ours raises into one line that names it."""
+    try:
+        yield
+    except (InputError, MemoryError, PermissionError):
+        raise
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file") from None
+    except Exception as error:
+        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        raise InputError(f"{path}: damaged ({cause})") from error

@@ -1,0 +1,43 @@
+"""Progress bars and notes. Both go to stderr, so that stdout holds only results."""
+
+import logging
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger("fastdims")
+"""Warnings show by default. The command line shows `info` too."""
+
+
+@contextmanager
+def progress(description: str, total: float | None, done: float = 0) -> Iterator[Callable[..., None]]:
+    """Yields `advance(steps=1, status="")`. The bar shows on a terminal only, and from one process."""
+    from rich import progress as bars
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    with bars.Progress(
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.MofNCompleteColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[status]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal or os.environ.get("RANK", "0") != "0",
+    ) as bar:
+        task = bar.add_task(description, total=total, completed=done, status="")
+        yield lambda steps=1, status="": bar.update(task, advance=steps, status=status)
+
+
+def track(items: Iterable[T], description: str, total: float | None = None) -> Iterator[T]:
+    if total is None and hasattr(items, "__len__"):
+        total = items.__len__()
+    with progress(description, total) as advance:
+        for item in items:
+            yield item
+            advance()

@@ -1,0 +1,92 @@
+"""What summarising gives, by any route, and how it is saved."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastdims.files import atomic, write_bytes, write_json
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+@dataclass
+class Cover:
+    source: Path
+    """The video, or the image where the candidates were images."""
+    index: int
+    """The frame's number in the video, or the image's place among the candidates."""
+    seconds: float | None
+    """None for an image."""
+    score: float | None
+    """Higher is better. None where no model chose this frame."""
+    path: Path | None = None
+    """Where `Result.save` wrote it."""
+
+    def image(self) -> "Image":
+        """Decodes the cover at full resolution."""
+        return _images([self])[0]
+
+
+@dataclass
+class Attention:
+    """Figure 4 of the paper: how much each segment of the video attends to each word of the article."""
+
+    words: list[str]
+    """Each with any space before it."""
+    weights: list[list[float]]
+    """[segments][words]; a segment's weights sum to 1."""
+    segments: list[list["Image"]]
+    """Small pictures of each segment's frames."""
+    labels: list[str]
+
+
+@dataclass
+class Result:
+    summary: str
+    covers: list[Cover] = field(default_factory=list)
+    """Best first."""
+    notes: list[str] = field(default_factory=list)
+    """What the reader should know, such as that the article was longer than the model reads."""
+    alternatives: list[str] = field(default_factory=list)
+    """The next best summaries, when `n_best` is above 1."""
+    article: str = field(default="", repr=False)
+    copied: list[tuple[str, float]] | None = field(default=None, repr=False)
+    """The pieces of the summary, each with the share of its probability that came from copying."""
+    attention: Attention | None = field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        covers = [
+            {"path": c.path and str(c.path), "index": c.index, "seconds": c.seconds, "score": c.score}
+            for c in self.covers
+        ]
+        extras = {"notes": self.notes, "alternatives": self.alternatives}
+        return {"summary": self.summary, "covers": covers} | {k: v for k, v in extras.items() if v}
+
+    def save_covers(self, folder: Path | str, name: str = "cover") -> list["Image"]:
+        """Writes NAME-1.jpg, NAME-2.jpg, ... at full resolution."""
+        images = _images(self.covers)
+        for rank, (cover, image) in enumerate(zip(self.covers, images, strict=True), 1):
+            cover.path = Path(folder, f"{name}-{rank}.jpg")
+            with atomic(cover.path) as partial:
+                image.save(partial, quality=95)
+        return images
+
+    def save(self, folder: Path | str) -> Path:
+        """Writes the covers, summary.json and the page summary.html, whose path it returns."""
+        from fastdims.page import render
+
+        page = Path(folder, "summary.html")
+        write_bytes(page, render(self, self.save_covers(folder)).encode())
+        write_json(page.with_suffix(".json"), self.to_dict())
+        return page
+
+
+def _images(covers: list[Cover]) -> list["Image"]:
+    from fastdims.data.images import open_image, to_image
+
+    if not covers or covers[0].seconds is None:
+        return [open_image(cover.source) for cover in covers]
+    from fastdims.video import read_frames
+
+    return [to_image(frame) for frame in read_frames(covers[0].source, [c.index for c in covers]).data]
