@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastdims.errors import InputError
 from fastdims.files import reading, write_bytes
-from fastdims.settings import FrameSettings
+from fastdims.presets import FrameSettings
 
 IMAGE_TEXT = "image-text:"
 

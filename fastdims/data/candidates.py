@@ -14,7 +14,7 @@ from fastdims.data.backbone import Backbone, load_backbone
 from fastdims.data.images import read_image
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
-from fastdims.settings import PRECOMPUTED, FrameSettings
+from fastdims.presets import PRECOMPUTED, FrameSettings
 
 REMEMBERED_BYTES = 2**27
 """Rows often share images, so the features of the latest are kept."""

@@ -13,7 +13,7 @@ from fastdims.data.vocabulary import Vocabulary
 from fastdims.files import reading
 from fastdims.model.batch import Batch
 from fastdims.progress import log
-from fastdims.settings import Settings
+from fastdims.presets import Settings
 
 SORTED_BATCHES = 50
 """Rows are sorted by length within this many batches: little padding, and still a new mix every epoch."""

@@ -17,7 +17,7 @@ from fastdims.data.text import TOKENIZER
 from fastdims.errors import InputError
 from fastdims.files import json_line, write_bytes, write_json
 from fastdims.progress import progress
-from fastdims.settings import PRECOMPUTED, FrameSettings, differences
+from fastdims.presets import PRECOMPUTED, FrameSettings, differences
 
 SHARD_ROWS = 256
 """On average. A killed run loses no more than the shard that it was writing."""

@@ -15,7 +15,7 @@ from fastdims.data.text import TOKENIZER, split_title, split_words
 from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
 from fastdims.files import read_versioned, reading, write_bytes
-from fastdims.settings import FrameSettings
+from fastdims.presets import FrameSettings
 
 FORMAT_VERSION = 1
 INDEX = "prepared.json"

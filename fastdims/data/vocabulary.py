@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdims.files import reading, write_bytes
 from fastdims.model.config import BOS, EOS, PAD, UNK
-from fastdims.settings import TextSettings
+from fastdims.presets import TextSettings
 
 SPECIAL = {PAD: "<pad>", UNK: "<unk>", BOS: "<s>", EOS: "</s>"}
 
