@@ -1,9 +1,11 @@
-"""The sizes and switches of DIMS, and the settings of its beam search."""
+"""The sizes and switches of DIMS."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from fastdims.errors import InputError
+from fastdims.settings import SearchSettings as SearchSettings
+from fastdims.settings import require
 
 PAD, UNK, BOS, EOS = range(4)
 """The first four ids of every vocabulary."""
@@ -43,15 +45,14 @@ class DIMSConfig:
     dropout: float = 0.2
 
     def __post_init__(self) -> None:
-        sizes = ("embedding_size", "hidden_size", "segment_length", "attention_layers", "attention_heads")
-        _require(self, sizes, lambda value: value >= 1, "at least 1")
-        _require(self, ("vocab_size",), lambda value: value > EOS, f"above {EOS}")
-        weights = ("frame_feature_size", "margin", "coverage_weight")
-        _require(self, weights, lambda value: value >= 0, "at least 0")
-        _require(self, ("dropout", "label_smoothing"), lambda value: 0 <= value < 1, "in [0, 1)")
-        _require(self, ("co_attention",), ("none", "softmax").__contains__, "none or softmax")
-        _require(self, ("output_activation",), ("sigmoid", "tanh").__contains__, "sigmoid or tanh")
-        _require(self, ("cover_loss",), ("hinge", "softmax").__contains__, "hinge or softmax")
+        sizes = "embedding_size hidden_size segment_length attention_layers attention_heads"
+        require(self, sizes, lambda value: value >= 1, "at least 1")
+        require(self, "vocab_size", lambda value: value > EOS, f"above {EOS}")
+        require(self, "frame_feature_size margin coverage_weight", lambda value: value >= 0, "at least 0")
+        require(self, "dropout label_smoothing", lambda value: 0 <= value < 1, "in [0, 1)")
+        require(self, "co_attention", ("none", "softmax").__contains__, "none or softmax")
+        require(self, "output_activation", ("sigmoid", "tanh").__contains__, "sigmoid or tanh")
+        require(self, "cover_loss", ("hinge", "softmax").__contains__, "hinge or softmax")
         if 2 * self.hidden_size % self.attention_heads:
             raise InputError("attention_heads must divide twice the hidden_size")
         if not (self.summary or self.chooses_cover):
@@ -77,29 +78,3 @@ class DIMSConfig:
             "dropout": 0.0,
         }
         return cls(**as_printed | changes)
-
-
-@dataclass(frozen=True)
-class SearchSettings:
-    beams: int = 4
-    min_length: int = 1
-    """In words, without the end mark."""
-    max_length: int = 30
-    length_penalty: float = 1.0
-    """A finished summary scores its log-probability over `steps ** length_penalty`."""
-    no_repeat_ngram: int = 3
-    """No run of this many words appears twice; 0 allows any."""
-    n_best: int = 1
-
-    def __post_init__(self) -> None:
-        _require(self, ("beams",), lambda value: 1 <= value <= 32, "from 1 to 32")
-        _require(self, ("max_length",), lambda value: 1 <= value <= 1024, "from 1 to 1024")
-        _require(self, ("n_best",), lambda value: 1 <= value <= self.beams, "from 1 to beams")
-        _require(self, ("min_length",), lambda value: 0 <= value <= self.max_length, "from 0 to max_length")
-        _require(self, ("length_penalty", "no_repeat_ngram"), lambda value: value >= 0, "at least 0")
-
-
-def _require(settings: object, names: tuple[str, ...], holds: Any, wanted: str) -> None:
-    for name in names:
-        if not holds(value := getattr(settings, name)):
-            raise InputError(f"{name} must be {wanted}, not {value!r}")

@@ -28,6 +28,13 @@ class Arguments:
         if tensor.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"{name} must be an int64 or int32 tensor, not {tensor.dtype}")
 
+    def boolean(self, name: str, tensor: Tensor | None, dims: str) -> None:
+        if tensor is None:
+            return
+        self._check(name, tensor, dims)
+        if tensor.dtype != torch.bool:
+            raise TypeError(f"{name} must be a bool tensor, not {tensor.dtype}")
+
     def _check(self, name: str, tensor: Tensor, dims: str) -> tuple[str, Tensor]:
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 import triton.language as tl
+from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -57,7 +58,7 @@ def _refuse_access_outside_tensors():
 
     @_wrap(GridExecutor, "__call__")
     def _(original, executor, *args, **kwargs):
-        tensors = [t for t in (*args, *kwargs.values()) if isinstance(t, torch.Tensor) and t.numel()]
+        tensors = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor) and t.numel()]
         extents[:] = [(t.data_ptr(), t[(-1,) * t.dim()].data_ptr()) for t in tensors]
         # A GPU computes infinities and NaNs in masked lanes without complaint.
         with np.errstate(all="ignore"):

@@ -1,0 +1,107 @@
+"""Batched beam search in the usual way: the article tiled for each beam, and a dense distribution each step."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from bench.baseline.model import Article, State, TextbookDIMS
+from bench.baseline.pointer import probabilities
+from fastdims.model.batch import Batch
+from fastdims.model.config import BOS, EOS, PAD, UNK
+from fastdims.settings import SearchSettings
+
+
+class Search(NamedTuple):
+    """Every shape is the same at each step, so one compiled step serves them all."""
+
+    index: Tensor
+    state: State
+    history: Tensor  # [B * K, 1 + L], from BOS
+    totals: Tensor  # [B, K]
+    best_words: Tensor  # [B, n, L]
+    best_scores: Tensor  # [B, n]
+
+
+def advance(
+    model: TextbookDIMS, article: Article, source: Tensor, search: Search, settings: SearchSettings
+) -> Search:
+    index, state, history, totals, best_words, best_scores = search
+    (articles, beams), longest, decoder = totals.shape, settings.max_length, model.decoder
+    places = torch.arange(1 + longest, device=index.device)
+
+    embedded = model.embed(history.index_select(1, index[None])[:, 0])
+    state, attention = decoder.step(decoder.inputs(embedded), state, article)
+    hidden, gate_logit = decoder.output(torch.cat([state.hidden, state.context], 1), embedded)
+    width = model.config.vocab_size + source.shape[1]
+    mixture = probabilities(
+        decoder.generator(hidden)[:, None], gate_logit[:, None], attention[:, None], source, width
+    )[:, 0]
+    mixture[:, : BOS + 1] = 0
+    mixture[:, EOS] *= index >= settings.min_length
+    if 0 < (size := settings.no_repeat_ngram) <= longest:
+        grams = history[:, 1:].unfold(1, size, 1)
+        recent = history.index_select(1, (index - size + 2 + places[: size - 1]).clamp(min=0))
+        repeats = (grams[..., :-1] == recent[:, None]).all(2) & (places[size:] <= index)
+        mixture.scatter_(1, grams[..., -1].where(repeats, UNK), 0)
+
+    scores = mixture.log_().view(articles, beams, width).add_(totals[..., None])
+    totals, picks = scores.flatten(1).topk(2 * beams)
+    words, rows = picks % width, picks // width + beams * torch.arange(articles, device=index.device)[:, None]
+    history = torch.where(places == index + 1, words.where(words != EOS, PAD)[..., None], history[rows])
+
+    ending = (words[:, :beams] == EOS) | (index + 1 == longest)
+    ended = (totals[:, :beams] / (index + 1) ** settings.length_penalty).where(ending, -torch.inf)
+    best_scores, kept = torch.cat([best_scores, ended], 1).topk(settings.n_best)
+    best_words = torch.cat([best_words, history[:, :beams, 1:]], 1).take_along_dim(kept[..., None], 1)
+
+    totals, alive = totals.where(words != EOS, -torch.inf).topk(beams)
+    rows = rows.gather(1, alive).flatten()
+    history = history.take_along_dim(alive[..., None], 1).flatten(0, 1)
+    return Search(
+        index + 1, State._make(field[rows] for field in state), history, totals, best_words, best_scores
+    )
+
+
+@torch.no_grad()
+def predict(
+    model: TextbookDIMS,
+    batch: Batch,
+    settings: SearchSettings,
+    step: Callable = advance,
+    early_exit: bool = True,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Words, their scores and the covers' scores, as `fastdims.model.predictor.Predictor` gives them."""
+    article, state, covers = model.encode(batch)
+    articles, beams, device = len(batch.source), settings.beams, batch.source.device
+
+    def tiled(fields: tuple) -> list:
+        return [None if field is None else field.repeat_interleave(beams, 0) for field in fields]
+
+    article, state, (source,) = Article(*tiled(article)), State(*tiled(state)), tiled((batch.source,))
+    history = torch.full((articles * beams, 1 + settings.max_length), PAD, device=device)
+    history[:, 0].fill_(BOS)
+    totals = torch.full(
+        (articles, beams),
+        -torch.inf,
+        dtype=torch.promote_types(state.cell.dtype, torch.float32),
+        device=device,
+    )
+    totals[:, 0].zero_()
+    best_words = history.new_zeros(articles, settings.n_best, settings.max_length)
+    search = Search(
+        history.new_zeros(()),
+        state,
+        history,
+        totals,
+        best_words,
+        totals.new_full(best_words.shape[:2], -torch.inf),
+    )
+    for index in range(settings.max_length):
+        search = step(model, article, source, search, settings)
+        if early_exit and (device.type == "cpu" or index % 6 == 5):
+            reachable = search.totals[:, 0] / settings.max_length**settings.length_penalty
+            if (reachable <= search.best_scores[:, -1]).all():
+                break
+    return search.best_words, search.best_scores, covers

@@ -1,0 +1,122 @@
+"""DIMS: the feature encoders and the dual interaction, which feed the two generators."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fastdims.model.batch import Batch
+from fastdims.model.config import BOS, UNK, DIMSConfig
+from fastdims.model.cover import CoverSelector
+from fastdims.model.encoding import Encoding
+from fastdims.model.summary import SummaryDecoder
+from fastdims.nn import BiLSTM, CoAttention, ConditionalSelfAttention
+from fastdims.ops.masks import length_mask
+
+
+class Losses(NamedTuple):
+    """Summed over a batch's rows."""
+
+    summary: Tensor
+    cover: Tensor
+
+    @property
+    def total(self) -> Tensor:
+        return self.summary + self.cover  # eq. 24
+
+
+class Explanation(NamedTuple):
+    copied: Tensor | None
+    """[B, T]: the share of each target word's probability that came from the pointer."""
+    word_segment: Tensor | None
+    """[B, S, G]: each segment's attention over the words, as in the paper's Figure 4."""
+
+
+class DIMS(nn.Module):
+    """Called on a `Batch`, gives its `Losses`. `Predictor` writes summaries and ranks covers with it."""
+
+    def __init__(self, config: DIMSConfig) -> None:
+        super().__init__()
+        self.config = config
+        width = 2 * config.hidden_size
+        self.embedding = nn.Embedding(config.vocab_size, config.embedding_size)
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        self.dropout = nn.Dropout(config.dropout)
+        self.text_encoder = BiLSTM(config.embedding_size, config.hidden_size)
+        if config.sees_video:
+            self.frame_encoder = nn.Linear(config.frame_feature_size, width)
+            self.segment_encoder = BiLSTM(width, config.hidden_size)
+        if config.sees_video and config.global_attention:
+            self.global_attention = CoAttention(width, normalize=config.co_attention)
+        if config.chooses_cover and config.conditional_self_attention:
+            self.self_attention = ConditionalSelfAttention(
+                width, config.attention_heads, config.attention_layers
+            )
+        if config.chooses_cover:
+            self.selector = CoverSelector(config)
+        if config.summary:
+            self.decoder = SummaryDecoder(config)
+
+    def forward(self, batch: Batch) -> Losses:
+        encoding = self.encode(batch)
+        summary = cover = None
+        if self.config.summary and batch.target is not None:
+            summary = self.decoder.loss(encoding, batch)
+        if self.config.chooses_cover and batch.frames is not None and batch.cover is not None:
+            cover = self.selector.loss(self.selector(encoding, batch), batch.cover)
+        return Losses(
+            *(batch.source.new_zeros((), dtype=torch.float32) if x is None else x for x in (summary, cover))
+        )
+
+    def encode(self, batch: Batch) -> Encoding:
+        embedded, previous = self._embed(batch)
+        words, (last, _) = self.text_encoder(embedded, batch.source_length)  # eq. 1
+        encoding = Encoding(embedded, previous, words, article=last.transpose(0, 1).flatten(1))
+        if not self.config.sees_video or batch.frames is None or batch.frame_count is None:
+            return encoding
+
+        frames, segments, segment_count = self._encode_video(batch.frames, batch.frame_count)
+        encoding = encoding._replace(frames=frames, segments=segments, conditional_segments=segments)
+        if self.config.chooses_cover and self.config.conditional_self_attention:  # eq. 5-7
+            conditional = self.self_attention(segments, encoding.article, segment_count)
+            encoding = encoding._replace(conditional_segments=conditional)
+        if self.config.global_attention:  # eq. 8-10
+            aware = self.global_attention(words, segments, batch.source_length, segment_count)
+            encoding = encoding._replace(video_aware_words=aware[0], article_aware_segments=aware[1])
+        return encoding
+
+    @torch.no_grad()
+    def explain(self, batch: Batch) -> Explanation:
+        encoding = self.encode(batch)
+        copied = word_segment = None
+        if self.config.summary and batch.target is not None:
+            copied = self.decoder.copied_share(encoding, batch)
+        if self.config.global_attention and encoding.segments is not None:
+            scores = self.global_attention.scores(encoding.words, encoding.segments).float()
+            padding = ~length_mask(batch.source_length, scores.shape[1])[..., None]
+            word_segment = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(1)
+        return Explanation(copied, word_segment)
+
+    def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """The article's words, and the word before each target word. One lookup makes one gradient."""
+        ids, teaching = batch.source, self.config.summary and batch.target is not None
+        if teaching and batch.target is not None:
+            ids = torch.cat([ids, torch.full_like(ids[:, :1], BOS), batch.target[:, :-1]], 1)
+        embedded = self.dropout(self.embedding(ids.masked_fill(ids >= self.config.vocab_size, UNK)))
+        if not teaching:
+            return embedded, None
+        source, previous = embedded.split([batch.source.shape[1], ids.shape[1] - batch.source.shape[1]], 1)
+        return source, previous
+
+    def _encode_video(self, features: Tensor, frame_count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Frames [B, G, segment_length, 2H], segments [B, G, 2H], and how many segments each video has."""
+        size = self.config.segment_length
+        features = features.to(self.frame_encoder.weight.dtype)
+        if short := -features.shape[1] % size:
+            features = F.pad(features, (0, 0, 0, short))
+        frames = self.frame_encoder(self.dropout(features)).relu().unflatten(1, (-1, size))  # eq. 3
+        starts = torch.arange(0, features.shape[1], size, device=features.device)
+        lengths = (frame_count[:, None] - starts).clamp(0, size)
+        _, (last, _) = self.segment_encoder(frames.flatten(0, 1), lengths.flatten())  # eq. 4
+        return frames, last.transpose(0, 1).reshape(*lengths.shape, -1), (lengths > 0).sum(1)

@@ -1,0 +1,68 @@
+"""Summaries and cover scores from a trained model."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdims.model.batch import Batch
+from fastdims.model.dims import DIMS
+from fastdims.model.graphs import default_precision, replayable
+from fastdims.nn.beam_search import Progress, finish
+from fastdims.settings import SearchSettings
+
+
+class Prediction(NamedTuple):
+    """On the CPU. A field is None where the model does not have that task, or the batch no frames."""
+
+    tokens: Tensor | None
+    """[B, n_best, max_length] in the source's ids, best first, with PAD after the last word."""
+    scores: Tensor | None
+    cover_scores: Tensor | None
+    """[B, N]: higher is better, and -inf on padding."""
+
+
+class Predictor:
+    """On a GPU, runs in bf16 as CUDA graphs. Copies the model unless it is ready to run as it is."""
+
+    def __init__(
+        self,
+        model: DIMS,
+        settings: SearchSettings,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        device = torch.device(device)
+        weight, dtype = model.embedding.weight, dtype or default_precision(device)
+        if model.training or (weight.device, weight.dtype) != (device, dtype):
+            model = deepcopy(model).to(device, dtype).eval()
+        self.model, self.settings = model, settings
+        self._run = replayable(self._stages, device)
+
+    @torch.no_grad()
+    def __call__(self, batch: Batch) -> Prediction:
+        rows, stages = len(batch.source), self._run(batch._replace(target=None, cover=None))
+        progress, covers = next(stages)
+        if covers is not None and batch.frames is not None:
+            covers = covers[:rows, : batch.frames.shape[1]].to("cpu", copy=True)
+        if progress is None:
+            return Prediction(None, None, covers)
+        best = finish(chain([progress], (later for later, _ in stages if later is not None)))
+        return Prediction(best.words[:rows].cpu(), best.scores[:rows].cpu(), covers)
+
+    def _stages(self, batch: Batch) -> Iterator[tuple[Progress | None, Tensor | None]]:
+        model = self.model
+        encoding = model.encode(batch)
+        covers = (
+            model.selector(encoding, batch)
+            if model.config.chooses_cover and encoding.frames is not None
+            else None
+        )
+        if model.config.summary:
+            for progress in model.decoder.search(encoding, batch, model.embedding.weight, self.settings):
+                yield progress, covers
+        else:
+            yield None, covers

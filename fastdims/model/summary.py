@@ -1,0 +1,108 @@
+"""The summary generator (eq. 11-18), with the pointer of See et al. (2017)."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fastdims.model.batch import Batch
+from fastdims.model.config import BOS, EOS, PAD, UNK, DIMSConfig
+from fastdims.model.encoding import Encoding
+from fastdims.nn import PointerGenerator
+from fastdims.nn.beam_search import Beams, Progress, search_stages
+from fastdims.ops import coverage_loss
+from fastdims.ops.decoder import attention_decoder
+from fastdims.ops.decoder_attention import AttentionWeights, Memory
+from fastdims.ops.decoder_step import DecoderStepper, StepWeights
+from fastdims.settings import SearchSettings
+
+
+class SummaryDecoder(nn.Module):
+    def __init__(self, config: DIMSConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.edits = config.sees_video and config.global_attention
+        size, state_size = config.hidden_size, 3 * config.hidden_size
+        self.bridge = nn.Linear(2 * size, size)
+        self.inputs = nn.Linear(config.embedding_size, 4 * size)
+        self.recurrent = nn.Linear(state_size, 4 * size, bias=False)
+        self.keys = nn.Linear(2 * size, size, bias=False)
+        self.query = nn.Linear(size, size + self.edits)  # the extra row is the editing gate's F_d
+        self.score = nn.Parameter(torch.randn(size) * size**-0.5)
+        self.coverage = nn.Parameter(torch.zeros(size)) if config.coverage_weight else None
+        self.readout = nn.Linear(state_size, size)
+        self.gate = nn.Linear(state_size + config.embedding_size, 1)
+        self.generator = PointerGenerator(size, config.vocab_size)
+
+    def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
+        assert batch.target is not None
+        hidden, gate_logit, attention = self._teach(encoding, batch)
+        options = {"ignore_index": PAD, "reduction": "sum", "label_smoothing": self.config.label_smoothing}
+        loss = self.generator.loss(
+            hidden, gate_logit, attention, batch.source, batch.target, **options
+        )  # eq. 18
+        if self.coverage is not None:
+            loss = loss + self.config.coverage_weight * coverage_loss(attention).sum()
+        return loss
+
+    def copied_share(self, encoding: Encoding, batch: Batch) -> Tensor:
+        assert batch.target is not None
+        hidden, gate_logit, attention = self._teach(encoding, batch)
+        loss = self.generator.loss(
+            hidden, gate_logit, attention, batch.source, batch.target, reduction="none"
+        )
+        mass = (attention * (batch.source[:, None] == batch.target[..., None])).sum(2)
+        return (F.logsigmoid(-gate_logit) + mass.log() + loss).exp().clamp(max=1)
+
+    def search(
+        self, encoding: Encoding, batch: Batch, embedding: Tensor, settings: SearchSettings
+    ) -> Iterator[Progress]:
+        initial, memory, attention = self._start(encoding, batch)
+        layers = (self.inputs, self.recurrent, self.readout, self.gate)
+        weights = StepWeights(embedding, *(weight for layer in layers for weight in layer.parameters()))
+        sigmoid = self.config.output_activation == "sigmoid"
+        stepper = DecoderStepper(
+            initial, settings.beams, memory, attention, weights, unknown=UNK, sigmoid_readout=sigmoid
+        )
+        source = batch.source
+
+        def step(beams: Beams) -> tuple[Tensor, Tensor]:
+            now = stepper(beams.words, beams.parents)
+            return self.generator.topk(
+                now.hidden, now.gate_logit, now.attention, source, beams.k, banned=beams.banned
+            )
+
+        def keep(articles: Tensor) -> None:
+            nonlocal source
+            source = source[articles]
+            stepper.keep(articles)
+
+        words = (BOS, EOS, PAD, (PAD, UNK, BOS))
+        present, dropping = batch.source_length > 0, None if stepper.kernel or not source.is_cpu else keep
+        return search_stages(
+            step, len(source), settings, *words, source.device, present=present, keep=dropping
+        )
+
+    def _start(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Memory, AttentionWeights]:
+        """The article gives d_0, through a bridge to the decoder's width, and is itself the first context."""
+        initial = torch.cat([self.bridge(encoding.article).tanh(), encoding.article], 1)
+        values, aware = encoding.words[:, None], encoding.video_aware_words
+        if self.edits:
+            values = torch.stack(
+                [encoding.words, torch.zeros_like(encoding.words) if aware is None else aware], 1
+            )
+        weights = AttentionWeights(self.query.weight, self.query.bias, self.score, self.coverage)
+        return initial, Memory(values, self.keys(values), batch.source_length), weights
+
+    def _teach(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        """The pointer's inputs at every step, with the true previous words fed in."""
+        assert batch.target is not None and encoding.previous is not None
+        initial, memory, weights = self._start(encoding, batch)
+        inputs, lengths = self.inputs(encoding.previous), (batch.target != PAD).sum(1)
+        states, attention = attention_decoder(
+            inputs, lengths, initial, self.recurrent.weight, memory, weights
+        )  # eq. 11-15
+        readout = self.readout(F.dropout(states, self.config.dropout, self.training))
+        hidden = readout.sigmoid() if self.config.output_activation == "sigmoid" else readout.tanh()  # eq. 16
+        return hidden, self.gate(torch.cat([states, encoding.previous], 2)).squeeze(2), attention

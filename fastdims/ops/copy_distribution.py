@@ -1,0 +1,120 @@
+"""A pointer-generator's whole distribution, for callers that need every word's probability.
+
+    P(w) = p softmax(z)_w + (1 - p) sum_i a_i [source_i = w],    p = sigmoid(gate).
+
+Only source words differ from log p + log softmax(z), so the mixture is taken there alone, in log space.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fastdims.ops.checks import Arguments
+from fastdims.ops.dispatch import accumulator_type, custom_op, uses_kernels
+from fastdims.ops.pointer_loss import largest_slope
+from fastdims.ops.pointer_topk import summed_attention
+
+
+def copy_distribution(
+    logits: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, extended_size: int
+) -> Tensor:
+    """Log-probabilities [B, T, extended_size], in fp32 or wider.
+
+    logits [B, T, V], gate_logit [B, T], attention [B, T, S] (zero on padding), source_ids [B, S]. A word of
+    probability 0 has -inf and passes no gradient. Attention on an id outside [0, extended_size) is dropped.
+    """
+    check = Arguments()
+    check.floating("logits", logits, "B T V")
+    check.floating("gate_logit", gate_logit, "B T", any_precision=True)
+    check.floating("attention", attention, "B T S", any_precision=True)
+    check.integer("source_ids", source_ids, "B S")
+    if not 0 < logits.shape[2] <= extended_size:
+        raise ValueError(f"extended_size must be at least V={logits.shape[2]}, and V at least 1")
+    return _copy_distribution(logits, gate_logit, attention, source_ids, extended_size, uses_kernels(logits))
+
+
+def _allocate_forward(logits: Tensor, *arguments: Any) -> Tensor:
+    return logits.new_empty((*logits.shape[:2], arguments[-2]), dtype=accumulator_type(logits))
+
+
+@custom_op(_allocate_forward)
+def _copy_distribution(
+    logits: Tensor,
+    gate_logit: Tensor,
+    attention: Tensor,
+    source_ids: Tensor,
+    extended_size: int,
+    kernel: bool,
+) -> Tensor:
+    output = _allocate_forward(logits, extended_size, kernel)
+    if kernel:
+        from fastdims_kernels import copy_distribution
+
+        copy_distribution.forward(logits, gate_logit, attention, source_ids, output)
+        return output
+
+    gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
+    torch.add(logits.log_softmax(2, dtype=output.dtype), F.logsigmoid(gate), out=output[..., :vocabulary])
+    output[..., vocabulary:] = -math.inf
+    words, known = _source_words(source_ids, attention, extended_size)
+    mass = summed_attention(attention.to(output.dtype), source_ids)[0].where(known, 0)
+    mixed = output.gather(2, words).logaddexp(F.logsigmoid(-gate) + mass.log())
+    return output.scatter_reduce_(2, words, mixed, "amax")
+
+
+def _source_words(source_ids: Tensor, attention: Tensor, extended_size: int) -> tuple[Tensor, Tensor]:
+    words = source_ids.long().clamp(0, extended_size - 1)
+    return words[:, None].expand_as(attention), (words == source_ids)[:, None]
+
+
+def _allocate_backward(logits: Tensor, gate_logit: Tensor, attention: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return tuple(tensor.new_empty(tensor.shape) for tensor in (logits, gate_logit, attention))
+
+
+@custom_op(_allocate_backward)
+def _copy_distribution_backward(
+    logits: Tensor,
+    gate_logit: Tensor,
+    attention: Tensor,
+    source_ids: Tensor,
+    output: Tensor,
+    d_output: Tensor,
+    kernel: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    d_logits, d_gate, d_attention = _allocate_backward(logits, gate_logit, attention)
+    if kernel:
+        from fastdims_kernels import copy_distribution
+
+        gradients = (d_logits, d_gate, d_attention)
+        saved = (logits, gate_logit, source_ids, output)
+        copy_distribution.backward(*saved, d_output, *gradients, largest_slope(attention))
+        return gradients
+
+    gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
+    impossible = output == -math.inf
+    d_output, output = d_output.masked_fill(impossible, 0), output.masked_fill(impossible, math.inf)
+    scores = logits.log_softmax(2, dtype=output.dtype)
+    share = (scores + F.logsigmoid(gate)).sub_(output[..., :vocabulary]).exp_()
+    on_generated = share.mul_(d_output[..., :vocabulary])
+    total = on_generated.sum(2, keepdim=True)
+    torch.addcmul(on_generated, scores.exp_(), total, value=-1, out=d_logits)
+    d_gate.copy_((total - gate.sigmoid() * d_output.sum(2, keepdim=True))[..., 0])
+    words, known = _source_words(source_ids, attention, output.shape[2])
+    slope = (F.logsigmoid(-gate) - output.gather(2, words)).exp().clamp(max=largest_slope(attention))
+    d_attention.copy_((d_output.gather(2, words) * slope).where(known, 0))
+    return d_logits, d_gate, d_attention
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:4], output)
+    ctx.kernel = inputs[5]
+
+
+def _backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
+    return *_copy_distribution_backward(*ctx.saved_tensors, d_output, ctx.kernel), None, None, None
+
+
+torch.library.register_autograd(_copy_distribution, _backward, setup_context=_save)

@@ -1,0 +1,81 @@
+"""What the DIMS decoder attends to, and one step of that attention in PyTorch (eq. 12-15).
+
+The editing gate commutes with the key projection, W (g h + (1 - g) h') = g W h + (1 - g) W h', so both versions
+of the article are projected once, outside the loop over steps.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastdims.ops.masks import length_mask
+
+
+class Memory(NamedTuple):
+    """The article. G is 2 with a video-aware version for the editing gate to mix in, and otherwise 1."""
+
+    values: Tensor  # [B, G, S, M]
+    keys: Tensor  # [B, G, S, A]
+    lengths: Tensor  # [B]
+
+
+class AttentionWeights(NamedTuple):
+    query: Tensor  # [A + G - 1, H]; the row after the first A is the editing gate's
+    query_bias: Tensor  # [A + G - 1]
+    score: Tensor  # [A]
+    coverage: Tensor | None  # [A]
+
+    def to(self, dtype: torch.dtype) -> "AttentionWeights":
+        return AttentionWeights._make(None if weight is None else weight.to(dtype) for weight in self)
+
+
+class Attender:
+    """Attends for the first n articles of a memory, with K decoder states an article.
+
+    tanh(x) = 2 sigmoid(2x) - 1, whose constant the softmax drops: a CPU's sigmoid is several times as fast.
+    """
+
+    def __init__(self, memory: Memory, weights: AttentionWeights) -> None:
+        values, keys, lengths = memory
+        self.values, self.width = values.flatten(1, 2), keys.shape[3]
+        self.base = 2 * keys[:, -1:]
+        self.edit = 2 * keys[:, :1] - self.base if keys.shape[1] == 2 else None
+        self.score, self.coverage = 2 * weights.score, weights.coverage
+        self.padding = ~length_mask(lengths, keys.shape[2])[:, None]
+        self.nonempty = (lengths > 0)[:, None, None]
+
+    def editing_gate(self, query: Tensor) -> Tensor:
+        return query[..., self.width :].sigmoid()  # eq. 12
+
+    def activations(self, query: Tensor, gate: Tensor, coverage: Tensor | None) -> Tensor:
+        """[n, K, S, A]: the sigmoid inside F_a."""
+        n, projected = len(query), query[..., None, : self.width]
+        if self.edit is None:
+            inner = self.base[:n].add(projected, alpha=2)
+        else:
+            inner = self.base[:n].addcmul(self.edit[:n], gate[..., None]).add_(projected, alpha=2)
+        if coverage is not None and self.coverage is not None:
+            inner.addcmul_(coverage[..., None], self.coverage, value=2)
+        return inner.sigmoid_()
+
+    def mixture(self, attention: Tensor, gate: Tensor) -> Tensor:
+        """[..., G * S]: the weight of each row of the values (eq. 13)."""
+        return attention if self.edit is None else torch.cat([attention * gate, attention * (1 - gate)], -1)
+
+    def __call__(self, query: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The attention [n, K, S] and the context [n, K, M]."""
+        n, gate = len(query), self.editing_gate(query)
+        scores = self.activations(query, gate, coverage) @ self.score
+        scores.masked_fill_(self.padding[:n], torch.finfo(scores.dtype).min)
+        attention = scores.softmax(2).mul_(self.nonempty[:n])  # eq. 14
+        return attention, self.mixture(attention, gate).bmm(self.values[:n])  # eq. 15
+
+
+def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+    """The next hidden state and cell. Activates `gates` [..., 4H] in place, in `torch.nn.LSTM`'s order."""
+    enter, forget, candidate, leave = gates.chunk(4, -1)
+    activated = candidate.tanh()
+    gates.sigmoid_()
+    cell = (forget * cell).addcmul_(enter, candidate.copy_(activated))
+    return cell.tanh().mul_(leave), cell

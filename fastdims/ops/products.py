@@ -1,0 +1,23 @@
+"""Matrix products by the fastest library at hand."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiply-adds; under it, the call costs more than it saves
+
+
+def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` of a matrix, with no gradient. On the CPU, torch's own choice is MKL, half as fast on AMD."""
+    if (
+        _HAS_ONEDNN
+        and rows.is_cpu
+        and rows.dtype == torch.float32
+        and rows.shape[0] * weight.numel() >= _SMALLEST_ONEDNN_PRODUCT
+        and torch.backends.mkldnn.enabled
+        and (weight.is_contiguous() or weight.T.is_contiguous())
+    ):
+        bias = None if bias is None else bias.contiguous()
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return F.linear(rows, weight, bias)

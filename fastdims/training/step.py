@@ -1,0 +1,112 @@
+"""One training step: forward, backward, clipping and update, as a single CUDA graph on a GPU."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, distributed, nn
+
+from fastdims.model.batch import Batch
+from fastdims.model.dims import Losses
+from fastdims.model.graphs import default_precision, replayable
+from fastdims.settings import OptimizerSettings
+from fastdims.training.optimizer import FlatOptimizer
+
+
+class TrainingStep:
+    """Takes over a module that maps a `Batch` to `Losses`, and trains its parameters that require a gradient.
+
+    In a process group, every process must call it equally often, and all make the update of their joined batch.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        settings: OptimizerSettings,
+        device: torch.device | str = "cpu",
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        self.device = torch.device(device)
+        self.model = model.to(self.device, torch.float32).train()
+        self._shared = distributed.is_available() and distributed.is_initialized()
+        if self._shared:
+            for tensor in model.state_dict().values():
+                distributed.broadcast(tensor, 0)
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._fixed = {
+            name: value.to("cpu", copy=True)
+            for name, value in model.state_dict().items()
+            if name not in self._trained
+        }
+        dtype = dtype or default_precision(self.device)
+        self.optimizer = FlatOptimizer(list(self._trained.values()), settings, dtype)
+        model.to(dtype)
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                module.sparse = self.device.type == "cpu"
+        self._run = replayable(self._step, self.device)
+
+    def __call__(self, batch: Batch) -> Tensor:
+        """The mean loss of a row, on the device: reading it waits for the step."""
+        (loss,) = self._run(batch)
+        return loss.clone()
+
+    def _step(self, batch: Batch) -> Iterator[Tensor]:
+        total = self.model(batch).total
+        rows = batch.source_length.count_nonzero()
+        if self._shared:
+            sums = torch.stack([total.detach(), rows.to(total.dtype)])
+            distributed.all_reduce(sums)
+            shown, rows = sums
+        else:
+            shown = total.detach()
+        weight = rows.clamp(min=1).reciprocal()
+        weights = list(self._trained.values())
+        gradients = (
+            torch.autograd.grad(total, weights, weight, allow_unused=True)
+            if total.requires_grad
+            else [None] * len(weights)
+        )
+        self.optimizer.step(gradients, self._shared)
+        yield shown * weight
+
+    @torch.no_grad()
+    def loss(self, batch: Batch) -> Losses:
+        """Without dropout or an update."""
+        try:
+            return self.model.eval()(batch.to(self.device))
+        finally:
+            self.model.train()
+
+    def set_learning_rate(self, rate: float) -> None:
+        self.optimizer.learning_rate.fill_(rate)
+
+    def weights(self) -> dict[str, Tensor]:
+        """A copy of the model's state dict, in fp32 on the CPU. Buffers and frozen weights are as they came."""
+        trained = zip(self._trained, self.optimizer.views(self.optimizer.master), strict=True)
+        return self._fixed | {name: weight.to("cpu", copy=True) for name, weight in trained}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """All that training changes, by parameter name, copied to the CPU."""
+        return {name: tensor.to("cpu", copy=True) for name, tensor in self._state().items()}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        own = self._state()
+        if differing := [
+            n for n in own | state if n not in own or n not in state or own[n].shape != state[n].shape
+        ]:
+            raise ValueError(f"the saved state is of another model or optimizer: {differing[0]} differs")
+        for name, tensor in own.items():
+            tensor.copy_(state[name])
+        self.optimizer.working.copy_(self.optimizer.master)
+
+    def _state(self) -> dict[str, Tensor]:
+        state = {}
+        for kind, flat in self.optimizer.state().items():
+            if flat.dim() == 0:
+                state[kind] = flat
+            elif len(flat):
+                state |= {
+                    f"{kind}.{name}": view
+                    for name, view in zip(self._trained, self.optimizer.views(flat), strict=True)
+                }
+        return state
