@@ -1,6 +1,7 @@
 """Exact, sparse reading of video frames."""
 
-from fastdims.video.reader import DecodePath, Frames, VideoInfo, decode_path, probe, read_frames, read_many
+from fastdims.video.cuda import DecodePath, decode_path
+from fastdims.video.reader import Frames, VideoInfo, probe, read_frames, read_many
 from fastdims.video.samplers import AtTimes, Evenly, EveryNth, Sampler, SegmentMiddles, Timeline
 
 __all__ = [

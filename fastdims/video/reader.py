@@ -1,93 +1,247 @@
-"""Read chosen frames of one video or of many."""
+"""Read chosen frames of one video, or of many."""
 
+import operator
 import os
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
 
+import av
 import numpy as np
 import torch
 
 from fastdims.errors import InputError
-from fastdims.video.samplers import Sampler, Timeline
+from fastdims.video import cuda
+from fastdims.video.container import Source
+from fastdims.video.convert import CpuCanvas, Normalize, Output
+from fastdims.video.index import FrameIndex, index_by_decoding, index_frames
+from fastdims.video.picture import Size
+from fastdims.video.runs import WrongIndexError, decode_frames, plan
+from fastdims.video.samplers import Sampler
 
-Path = str | os.PathLike[str]
-Choice = Sequence[int] | Sampler
+File = str | os.PathLike[str]
+Choice = Sequence[int] | np.ndarray | torch.Tensor | Sampler
+Engine = Literal["auto", "software", "nvdec"]
+
+MAX_OUTPUT_BYTES = 16 * 2**30
+_DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
+_DEFAULT_MAX_THREADS = 8  # for one video: each thread holds a decoder's pictures
+# A core decodes about 1e9 pixels a second and NVDEC a few times that, but takes some 60 ms to start.
+_NVDEC_MIN_PIXELS = 2e8
+_NVDEC_MAX_THREADS = 2
 
 
 @dataclass(frozen=True)
 class Frames:
-    data: torch.Tensor
+    data: torch.Tensor  # [N, 3, H, W], upright RGB
     indices: list[int]
-    seconds: list[float]
+    seconds: list[float]  # from the first frame
 
 
 @dataclass(frozen=True)
 class VideoInfo:
     frames: int
     duration: float
-    height: int
+    height: int  # as shown: upright, with square pixels
     width: int
     codec: str
 
 
-@dataclass(frozen=True)
-class DecodePath:
-    name: str
-    reason: str
+class Options(TypedDict, total=False):
+    """The keywords of `read_frames`."""
+
+    size: Size | None
+    crop: bool
+    device: str | torch.device
+    dtype: torch.dtype | None
+    normalize: Normalize | None
+    stream: int | None
+    decoder: Engine
 
 
-def decode_path() -> DecodePath:
-    return DecodePath("cpu", "no CUDA device")
-
-
-def probe(path: Path) -> VideoInfo:
-    import av
-
-    try:
-        with av.open(f"file:{path}") as container:
-            stream = container.streams.video[0]
-            count = sum(packet.size > 0 for packet in container.demux(stream))
-            return VideoInfo(count, count / float(stream.guessed_rate or 25), stream.height, stream.width, "")
-    except (av.FFmpegError, IndexError) as error:
-        raise InputError(f"{path}: not a video") from error
+def probe(path: File, *, stream: int | None = None) -> VideoInfo:
+    """Count a video's frames and find its size. Only the first frame is decoded."""
+    source = Source.of(Path(path), stream)
+    with _naming(source):
+        index = index_frames(source)
+        return VideoInfo(len(index.order), index.timeline.duration, *index.size, index.packets.codec)
 
 
 def read_frames(
-    path: Path,
+    path: File,
     indices: Choice,
     *,
-    size: tuple[int, int] | None = None,
+    size: Size | None = None,
     crop: bool = False,
     device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    normalize: Normalize | None = None,
+    stream: int | None = None,
+    decoder: Engine = "auto",
     threads: int | None = None,
 ) -> Frames:
-    import av
+    """The frames at `indices`, exactly as a sequential decode gives them.
 
-    info = probe(path)
-    timeline = Timeline(
-        np.arange(info.frames) * info.duration / info.frames, np.ones(info.frames), info.duration
-    )
-    wanted = [int(index) for index in (indices(timeline) if callable(indices) else indices)]
-    height, width = size or (info.height, info.width)
-    found = {}
-    with av.open(f"file:{path}") as container:
-        for index, frame in zip(range(max(wanted) + 1), container.decode(video=0), strict=False):
-            if index in wanted:
-                found[index] = frame.to_ndarray(width=width, height=height, format="rgb24")
-    data = torch.from_numpy(np.stack([found[index] for index in wanted])).permute(0, 3, 1, 2)
-    return Frames(data.to(device), wanted, timeline.seconds[wanted].tolist())
+    `indices` may repeat and come in any order, or be a sampler. `size` is (height, width), by default that of
+    the first frame as shown. The picture is stretched to it, or with `crop` keeps its shape and loses its edges.
+    The data is uint8, or with a floating `dtype` runs from 0 to 1 and is then normalised by (mean, deviation).
+    """
+    device, dtype = _resolve(device), dtype or (torch.float32 if normalize else torch.uint8)
+    threads = min(torch.get_num_threads(), _DEFAULT_MAX_THREADS) if threads is None else threads
+    _check_options(size, device, dtype, normalize, decoder, threads)
+    source = Source.of(Path(path), stream)
+
+    def read(index: FrameIndex) -> Frames:
+        chosen = _choose(index, indices)
+        height, width = size or index.size
+        source.check_picture(height, width)
+        if len(chosen) * 3 * height * width * dtype.itemsize > MAX_OUTPUT_BYTES:
+            limit = f"{MAX_OUTPUT_BYTES >> 30} GiB"
+            raise source.error(
+                f"{len(chosen)} frames of {width}x{height} are past the limit of {limit} for one read"
+            )
+        # Cropping by default keeps the shape of frames that come after a change of resolution.
+        output = Output((height, width), crop or size is None, device, dtype, normalize)
+        return Frames(
+            _decode(index, chosen, output, decoder, threads), chosen, index.timeline.seconds[chosen].tolist()
+        )
+
+    with _naming(source):
+        index = index_frames(source)
+        with suppress(WrongIndexError):
+            return read(index)
+        return read(index_by_decoding(index.packets))
 
 
 def read_many(
-    videos: Iterable[tuple[Path, Choice]],
-    *,
-    size: tuple[int, int] | None = None,
-    crop: bool = False,
-    device: str | torch.device = "cpu",
-    threads: int | None = None,
+    videos: Iterable[tuple[File, Choice]], *, threads: int | None = None, **options: Unpack[Options]
 ) -> Iterator[Frames | InputError]:
-    for path, indices in videos:
+    """`read_frames` for each (path, indices), in order, decoding a few videos ahead while the caller works.
+
+    A video that cannot be read gives its error in place of its frames, so that one bad file ends no long job.
+    """
+    threads = torch.get_num_threads() if threads is None else threads
+    options["device"] = device = _resolve(options.get("device", "cpu"))
+    dtype = options.get("dtype") or torch.float32
+    _check_options(
+        options.get("size"), device, dtype, options.get("normalize"), options.get("decoder", "auto"), threads
+    )
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    videos = iter(videos)
+    first = list(islice(videos, threads))
+    share = min(threads // max(len(first), 1), _DEFAULT_MAX_THREADS)
+
+    def read(path: File, indices: Choice) -> Frames | InputError:
         try:
-            yield read_frames(path, indices, size=size, crop=crop, device=device, threads=threads)
+            with torch.cuda.stream(stream):
+                return read_frames(path, indices, threads=share, **options)
         except InputError as error:
-            yield error
+            return InputError(*error.args)  # without the traceback, which holds the decoder's pictures
+
+    pool = ThreadPoolExecutor(threads, "fastdims-read")
+    pending: deque[Future[Frames | InputError]] = deque()
+    try:
+        for video in chain(first, videos):
+            pending.append(pool.submit(read, *video))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    try:
+        yield
+    except WrongIndexError as error:
+        raise source.error("the video is damaged: its frames differ from one decoding to the next") from error
+    except (av.FFmpegError, OSError) as error:
+        raise source.error(f"the file cannot be read: {error.strerror}") from error
+
+
+def _resolve(device: str | torch.device) -> torch.device:
+    """With its number: each thread has a current device of its own."""
+    device = torch.device(device)
+    if device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise InputError(f"frames cannot be read to {device}: torch sees no CUDA device")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _check_options(
+    size: Size | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    normalize: Normalize | None,
+    decoder: str,
+    threads: int,
+) -> None:
+    if size is not None and (np.shape(size) != (2,) or np.asarray(size).dtype.kind != "i" or min(size) < 1):
+        raise InputError(f"size must be (height, width) in whole pixels, not {size!r}")
+    if dtype not in _DTYPES:
+        raise InputError(f"dtype must be one of {', '.join(map(str, _DTYPES))}, not {dtype}")
+    if normalize and (
+        dtype == torch.uint8 or list(map(np.shape, normalize)) != [(3,)] * 2 or not all(normalize[1])
+    ):
+        raise InputError("normalize must be three means and three non-zero deviations, with a floating dtype")
+    if decoder not in ("auto", "software", "nvdec"):
+        raise InputError(f"decoder must be 'auto', 'software' or 'nvdec', not {decoder!r}")
+    if decoder == "nvdec" and (
+        reason := cuda.obstacle(device) if device.type == "cuda" else f"device is {device}"
+    ):
+        raise InputError(f"NVDEC cannot be used: {reason}")
+    if threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}")
+
+
+def _choose(index: FrameIndex, indices: Choice) -> list[int]:
+    source, count = index.packets.source, len(index.order)
+    try:
+        values = indices(index.timeline) if callable(indices) else indices
+    except InputError as error:
+        raise source.error(str(error)) from error
+    chosen = []
+    for value in map(operator.index, values):
+        if not 0 <= value < count:
+            raise source.error(f"there is no frame {value}: the video has frames 0 to {count - 1}")
+        chosen.append(value)
+    return chosen
+
+
+def _decode(
+    index: FrameIndex, chosen: list[int], output: Output, decoder: Engine, threads: int
+) -> torch.Tensor:
+    rows = defaultdict(list)
+    for row, frame in enumerate(chosen):
+        rows[frame].append(row)
+    fused = output.device.type == "cuda" and not cuda.obstacle(output.device)
+    canvas = cuda.KernelCanvas(len(chosen), output) if fused else CpuCanvas(len(chosen), output)
+
+    def draw(place: int, frame: av.VideoFrame, pixel_aspect: float) -> None:
+        canvas.draw(rows[place], frame, pixel_aspect)
+
+    if fused and (decoder == "nvdec" or (decoder == "auto" and _repays_nvdec(index, chosen, threads))):
+        # Software is the judge of a file that NVDEC fails on.
+        with suppress(av.FFmpegError, InputError, WrongIndexError), torch.cuda.device(output.device):
+            decode_frames(index, rows, draw, 1, cuda.nvdec(output.device))
+            return canvas.finish()
+    decode_frames(index, rows, draw, threads)
+    return canvas.finish()
+
+
+def _repays_nvdec(index: FrameIndex, chosen: list[int], threads: int) -> bool:
+    if threads > _NVDEC_MAX_THREADS:
+        return False
+    height, width = index.size
+    return (
+        sum(run.stop - run.start for run in plan(index, chosen)) * height * width
+        >= _NVDEC_MIN_PIXELS * threads
+    )

@@ -7,6 +7,8 @@ import numpy as np
 
 from fastdims.errors import InputError
 
+_SLACK = 6e-4  # seconds; containers round times to the millisecond, so index / rate may fall short
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -22,29 +24,30 @@ class Timeline:
     def showing(self, seconds: Sequence[float] | np.ndarray) -> np.ndarray:
         """The index of the frame on screen at each time."""
         times = np.asarray(seconds, dtype=np.float64)
-        # A time computed as index / rate may fall a rounding error short of its frame.
-        slack = 1e-6
-        outside = times[~((times >= 0) & (times <= self.duration + slack))]
+        outside = times[~((times >= 0) & (times <= self.duration + _SLACK))]
         if len(outside):
             raise InputError(f"{outside[0]:g} s is outside the video, which lasts {self.duration:g} s")
-        return np.searchsorted(self.seconds, times + slack, side="right") - 1
+        return np.searchsorted(self.seconds, times + _SLACK, side="right") - 1
+
+    def cheapest(self, target: int, tolerance: float, first: int, stop: int, count: int = 1) -> int:
+        """Where `count` frames in a row are cheapest to decode, between frames `first` and `stop`.
+
+        They begin within `tolerance` seconds of frame `target`. Of equally cheap places the nearest wins.
+        """
+        time = self.seconds[target]
+        first = max(first, int(np.searchsorted(self.seconds, time - tolerance)))
+        stop = min(stop - count + 1, int(np.searchsorted(self.seconds, time + tolerance, "right")))
+        leads = np.arange(first, stop)
+        costs = self.costs[leads[:, None] + np.arange(count)].max(axis=1)
+        return int(leads[np.lexsort((abs(leads - target), costs))[0]])
 
     def cheapest_near(self, targets: np.ndarray, tolerance: float) -> np.ndarray:
-        """For each target, the frame within `tolerance` seconds that is cheapest to decode.
-
-        Different targets get different frames, in the same order. Of equally cheap frames the nearest wins.
-        """
+        """The cheapest frame near each target. Different targets get different frames, in the same order."""
+        if not tolerance:
+            return targets
         distinct, places = np.unique(targets, return_inverse=True)
-        times = self.seconds[distinct]
-        midpoints = (distinct[:-1] + distinct[1:]) // 2 + 1
-        firsts = np.maximum(np.searchsorted(self.seconds, times - tolerance), np.r_[0, midpoints])
-        ends = np.minimum(
-            np.searchsorted(self.seconds, times + tolerance, "right"), np.r_[midpoints, len(self)]
-        )
-        chosen = [
-            first + np.lexsort((abs(np.arange(first, end) - target), self.costs[first:end]))[0]
-            for first, end, target in zip(firsts, ends, distinct, strict=True)
-        ]
+        bounds = np.r_[0, (distinct[:-1] + distinct[1:]) // 2 + 1, len(self)]
+        chosen = [self.cheapest(target, tolerance, *bounds[i : i + 2]) for i, target in enumerate(distinct)]
         return np.array(chosen, dtype=np.int64)[places]
 
 
@@ -109,21 +112,28 @@ class AtTimes:
 class SegmentMiddles:
     """The middle `count` frames of each (start, end) segment, in seconds: always `count` to a segment.
 
-    A segment with fewer frames repeats some. One that runs past the video's end is cut there.
+    A segment with fewer frames repeats some. One that runs past the video's end is cut there. With a tolerance
+    the frames stay consecutive and within their segment.
     """
 
     segments: Sequence[tuple[float, float]]
     count: int = 3
+    tolerance: float = 0.0
 
     def __post_init__(self) -> None:
         _at_least(1, count=self.count)
+        _at_least(0, tolerance=self.tolerance)
         for start, end in self.segments:
             if not 0 <= start <= end:
                 raise InputError(f"a segment cannot run from {start} s to {end} s")
 
-    def __call__(self, timeline: Timeline) -> np.ndarray:
-        starts, ends = np.array(self.segments, dtype=np.float64).reshape(-1, 2).T
-        firsts = timeline.showing(starts)[:, None]
-        lasts = np.maximum(np.searchsorted(timeline.seconds, ends - 1e-6)[:, None] - 1, firsts)
-        middles = (firsts + lasts + 2 - self.count) // 2 + np.arange(self.count)
-        return middles.clip(firsts, lasts).ravel()
+    def __call__(self, timeline: Timeline) -> list[int]:
+        indices = []
+        for start, end in self.segments:
+            first = int(timeline.showing([start])[0])
+            stop = max(int(np.searchsorted(timeline.seconds, end - _SLACK)), first + 1)
+            lead = (first + stop + 1 - self.count) // 2
+            if stop - first > self.count:
+                lead = timeline.cheapest(lead, self.tolerance, first, stop, self.count)
+            indices += [min(max(index, first), stop - 1) for index in range(lead, lead + self.count)]
+        return indices

@@ -1,0 +1,88 @@
+"""What a frame's numbers mean as colours, and how HDR and wide-gamut light is fitted to an ordinary screen."""
+
+from functools import cache
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+
+LEVELS = 4096
+GAMMA = 2.4  # BT.1886
+_REFERENCE_WHITE = 203  # cd/m2 (BT.2408)
+_KNEE = 0.5  # of reference white; darker light is kept as it is
+_BT2020_TO_BT709 = [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
+
+
+class Matrix(NamedTuple):
+    """The weights of red and blue in luma."""
+
+    name: Colorspace
+    red: float
+    blue: float
+
+
+_BT601 = Matrix(Colorspace.ITU601, 0.299, 0.114)
+_BT2020 = Matrix(Colorspace.BT2020, 0.2627, 0.0593)
+_MATRICES = {  # by H.273 code
+    1: Matrix(Colorspace.ITU709, 0.2126, 0.0722),
+    4: Matrix(Colorspace.FCC, 0.30, 0.11),
+    7: Matrix(Colorspace.SMPTE240M, 0.212, 0.087),
+    9: _BT2020,
+    10: _BT2020,
+}
+
+
+def matrix_of(frame: av.VideoFrame) -> Matrix:
+    """An untagged frame is BT.601, as it is to FFmpeg."""
+    return _MATRICES.get(frame.colorspace, _BT601)
+
+
+def is_full_range(frame: av.VideoFrame) -> bool:
+    return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
+
+
+class ToneMap(NamedTuple):
+    """Shown light is `gamut @ (light[rgb] * gain[max(rgb)])`. One gain for the three channels keeps the hue."""
+
+    light: np.ndarray  # [LEVELS]
+    gain: np.ndarray  # [LEVELS]
+    gamut: np.ndarray  # [3, 3]
+
+    def __call__(self, levels: np.ndarray) -> np.ndarray:
+        """From [3, H, W] levels to 8-bit BT.709."""
+        light = self.light.take(levels) * self.gain.take(levels.max(axis=0))
+        shown = np.einsum("ij,jhw->ihw", self.gamut, light).clip(1e-9, 1)
+        return (shown ** np.float32(1 / GAMMA) * 255 + 0.5).astype(np.uint8)
+
+
+def tone_key(frame: av.VideoFrame) -> tuple[int, bool] | None:
+    """The arguments of `tone_map`, or None for a frame that needs none."""
+    if frame.color_trc in (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67):
+        return frame.color_trc, frame.color_primaries != ColorPrimaries.BT709
+    return (ColorTrc.BT709, True) if frame.color_primaries == ColorPrimaries.BT2020 else None
+
+
+@cache
+def tone_map(transfer: int, wide_gamut: bool) -> ToneMap:
+    signal = np.linspace(0, 1, LEVELS)
+    if transfer == ColorTrc.SMPTE2084:  # PQ (BT.2100, table 4)
+        power = signal ** (1 / 78.84375)
+        light = (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
+        gain = _roll_off(light, 10_000 * light)
+    elif transfer == ColorTrc.ARIB_STD_B67:  # HLG (table 5), on the reference display of 1,000 cd/m2
+        light = np.where(
+            signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        )
+        gain = _roll_off(light, 1000 * light**1.2)
+    else:
+        light, gain = signal**GAMMA, np.ones(LEVELS)
+    gamut = _BT2020_TO_BT709 if wide_gamut else np.eye(3)
+    return ToneMap(*(np.asarray(table, dtype=np.float32) for table in (light, gain, gamut)))
+
+
+def _roll_off(light: np.ndarray, luminance: np.ndarray) -> np.ndarray:
+    """The gain that puts reference white at 3/4 of the screen's, and brighter light ever closer to all of it."""
+    relative = luminance / _REFERENCE_WHITE
+    over = np.maximum(relative - _KNEE, 0) / (1 - _KNEE)
+    return (np.minimum(relative, _KNEE) + (1 - _KNEE) * over / (1 + over)) / np.maximum(light, 1e-12)

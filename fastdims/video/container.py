@@ -1,0 +1,101 @@
+"""Open a local video file, and refuse anything else."""
+
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import av
+from av.codec.hwaccel import HWAccel
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from fastdims.errors import InputError
+
+MAX_PIXELS = 8192 * 8192
+
+# Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw a text
+# file as a video. The audio formats are here so that the error can say what the file is.
+_FORMATS = (
+    "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu,"
+    "mp3,wav,flac,aac"
+)
+_OPTIONS = {
+    "protocol_whitelist": "file",
+    "format_whitelist": _FORMATS,
+    "codec_whitelist": "none",  # or opening decodes the first frames of every stream, to learn what we don't ask
+}
+# PyAV 18 fails on a title that is not UTF-8. Later releases don't, and lack the option.
+_LENIENT = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+_STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
+
+
+@dataclass(frozen=True)
+class Source:
+    """A video stream of a file. Two are equal only if the file did not change in between."""
+
+    path: Path
+    stream: int | None
+    size: int
+    version: tuple[int, ...]
+
+    @classmethod
+    def of(cls, path: Path, stream: int | None) -> "Source":
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror.lower() if error.strerror else error}") from error
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path}: not a regular file")
+        if not status.st_size:
+            raise InputError(f"{path}: the file is empty")
+        return cls(path, stream, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
+
+    def error(self, message: str) -> InputError:
+        return InputError(f"{self.path}: {message}")
+
+    def check_picture(self, height: int, width: int) -> None:
+        if height * width > MAX_PIXELS:
+            raise self.error(f"a picture of {width}x{height} is past the limit of {MAX_PIXELS:,} pixels")
+
+    def open(self, hwaccel: HWAccel | None = None) -> tuple[InputContainer, av.VideoStream]:
+        try:
+            container = av.open(f"file:{self.path}", container_options=_OPTIONS, hwaccel=hwaccel, **_LENIENT)  # type: ignore[call-overload]
+        except av.FFmpegError as error:
+            if hwaccel:
+                raise
+            reason = "permission denied" if isinstance(error, PermissionError) else None
+            raise self.error(reason or "not a video file, or one that is truncated or damaged") from error
+        try:
+            chosen = self._choose_stream(container)
+        except InputError:
+            container.close()
+            raise
+        for stream in container.streams:
+            if stream is not chosen:
+                stream.discard = Discard.all
+        return container, chosen
+
+    def _choose_stream(self, container: InputContainer) -> av.VideoStream:
+        videos = [stream for stream in container.streams.video if not stream.disposition & _STILLS]
+        if not videos:
+            raise self.error("the file has no video stream")
+        if self.stream is not None:
+            if not 0 <= self.stream < len(videos):
+                raise self.error(f"there is no video stream {self.stream}: the file has {len(videos)}")
+            videos = [videos[self.stream]]
+        videos = [stream for stream in videos if stream.codec_context]
+        if not videos:
+            raise self.error("FFmpeg has no decoder for its video stream")
+        chosen = max(videos, key=lambda s: (s.disposition & Disposition.default, s.height * s.width))
+        self.check_picture(chosen.height, chosen.width)
+        return chosen
+
+
+def format_of(container: InputContainer) -> str:
+    return container.format.name.partition(",")[0]
+
+
+def demux(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
+    """The stream's packets but for empty ones, which a decoder would take for the end."""
+    return (packet for packet in container.demux(stream) if packet.size)

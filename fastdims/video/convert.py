@@ -1,0 +1,86 @@
+"""Turn decoded frames into the output tensor on the CPU, with FFmpeg's scaler."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import av
+import numpy as np
+import torch
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from fastdims.video.color import LEVELS, is_full_range, matrix_of, tone_key, tone_map
+from fastdims.video.picture import Size, place
+
+Normalize = tuple[
+    Sequence[float], Sequence[float]
+]  # mean and standard deviation of R, G and B, on a scale of 0 to 1
+_RESIZING = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
+_STRIP = 16  # rows tone-mapped at a time, so that they stay in the cache
+_local = threading.local()
+
+
+@dataclass(frozen=True)
+class Output:
+    size: Size
+    crop: bool
+    device: torch.device
+    dtype: torch.dtype
+    normalize: Normalize | None
+
+    def affine(self) -> tuple[list[float], list[float]]:
+        """The scale and shift that take each channel from 0..255 to its final value."""
+        if self.dtype == torch.uint8:
+            return [1.0] * 3, [0.0] * 3
+        means, deviations = self.normalize or ([0.0] * 3, [1.0] * 3)
+        return [1 / (255 * d) for d in deviations], [-m / d for m, d in zip(means, deviations, strict=True)]
+
+    def finish(self, pixels: torch.Tensor) -> torch.Tensor:
+        """From uint8 [..., 3, H, W] on the CPU."""
+        if self.device.type == "cuda":
+            pixels = pixels.pin_memory()
+        pixels = pixels.to(self.device, non_blocking=self.device.type == "cuda")
+        if self.dtype == torch.uint8:
+            return pixels
+        scale, shift = torch.tensor(self.affine(), device=self.device)[..., None, None]
+        return torch.addcmul(shift, pixels, scale).to(self.dtype)
+
+
+def to_rgb(frame: av.VideoFrame, pixel_aspect: float, output: Output) -> np.ndarray:
+    """The frame as uint8 [3, H, W], in any layout."""
+    (height, width), (top, left), kept, orientation = place(frame, pixel_aspect, output.size, output.crop)
+    tone = tone_key(frame)
+    if not hasattr(_local, "scaler"):
+        _local.scaler = VideoReformatter()  # keeps its filters from frame to frame
+    scaled = _local.scaler.reformat(
+        frame,
+        width,
+        height,
+        "rgb48le" if tone else "rgb24",
+        src_colorspace=matrix_of(frame).name,
+        src_color_range="JPEG" if is_full_range(frame) else "MPEG",
+        interpolation=Interpolation.BILINEAR if (height, width) == (frame.height, frame.width) else _RESIZING,
+        threads=1,
+    )
+    pixels = scaled.to_ndarray()[top : top + kept[0], left : left + kept[1]].transpose(2, 0, 1)
+    if tone:
+        strips = (pixels[:, row : row + _STRIP] for row in range(0, kept[0], _STRIP))
+        levels = (np.ascontiguousarray(strip) // (2**16 // LEVELS) for strip in strips)
+        pixels = np.concatenate(list(map(tone_map(*tone), levels)), axis=1)
+    if orientation.transposed:
+        pixels = pixels.transpose(0, 2, 1)
+    return pixels[:, :: -1 if orientation.flip_y else 1, :: -1 if orientation.flip_x else 1]
+
+
+class CpuCanvas:
+    """The output, filled a row at a time from any thread."""
+
+    def __init__(self, rows: int, output: Output) -> None:
+        self.output = output
+        self.pixels = torch.empty(rows, 3, *output.size, dtype=torch.uint8, device="cpu")
+
+    def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
+        self.pixels.numpy()[rows] = to_rgb(frame, pixel_aspect, self.output)
+
+    def finish(self) -> torch.Tensor:
+        return self.output.finish(self.pixels)

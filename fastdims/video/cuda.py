@@ -1,0 +1,190 @@
+"""Turn decoded frames into the output tensor on a GPU, with the fused kernel of csrc/."""
+
+import re
+import threading
+from functools import cache
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import torch
+from av.codec.hwaccel import HWAccel
+
+from fastdims.video.color import is_full_range, matrix_of, tone_key, tone_map
+from fastdims.video.convert import Output, to_rgb
+from fastdims.video.picture import place
+
+_PLANAR = re.compile(r"yuvj?(420|422|444)p(?:(9|10|12|14|16)(msb)?le)?")
+_INTERLEAVED = re.compile(r"nv(12|16)|p([02])(10|12|16)le")
+_ALIGNMENT = 16  # bytes; the kernel reads eight samples at a time
+_BATCH_BYTES = 128 * 2**20  # of surfaces held for one launch
+_OLDEST_GPU = (8, 0)
+
+
+class DecodePath(NamedTuple):
+    name: str
+    reason: str
+
+
+class PixelFormat(NamedTuple):
+    chroma_shift: tuple[int, int]  # log2 of the subsampling, down and across
+    interleaved: bool  # U and V share a plane
+    bits: int
+    padding: int  # zero bits below each sample
+
+
+@cache
+def extension() -> Any:
+    """The compiled module, or None if the package was built without nvcc."""
+    try:
+        return import_module("fastdims.video._frames")
+    except ModuleNotFoundError:
+        return None
+
+
+@cache
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernel cannot run on this device, if it cannot."""
+    if extension() is None:
+        return "the CUDA extension is not built, because nvcc was not found when fastdims was installed"
+    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        return "the GPU is older than sm_80"
+    error = extension().check_device(device.index)
+    return f"the CUDA extension cannot run here: {error}" if error else None
+
+
+def nvdec(device: torch.device) -> HWAccel:
+    """NVDEC in torch's own context. Use it on the thread that made it."""
+    # FFmpeg refuses the primary context once torch has set it up, but takes the thread's current one.
+    with torch.cuda.device(device):
+        torch.cuda.default_stream().query()  # makes it current
+    options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+    return HWAccel("cuda", str(device.index), allow_software_fallback=True, options=options, is_hw_owned=True)
+
+
+def decode_path() -> DecodePath:
+    """How frames are read for the best device here, and why."""
+    if not torch.cuda.is_available():
+        built = "built" if extension() else "not built: nvcc was not found at install"
+        return DecodePath("cpu", f"torch sees no CUDA device (the CUDA extension is {built})")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if reason := obstacle(device):
+        return DecodePath("cpu, then upload", reason)
+    try:
+        av.CodecContext.create("h264", "r", nvdec(device))
+    except (av.FFmpegError, ValueError) as error:
+        return DecodePath("cpu, then CUDA kernel", f"FFmpeg cannot use NVDEC: {error}")
+    return DecodePath(
+        "NVDEC or cpu, then CUDA kernel", "NVDEC takes the reads that are long enough to repay its start"
+    )
+
+
+@cache
+def pixel_format(name: str) -> PixelFormat | None:
+    """None for what the kernel does not read, such as RGB and palettes."""
+    if match := _PLANAR.fullmatch(name):
+        shift, bits = {"420": (1, 1), "422": (0, 1), "444": (0, 0)}[match[1]], int(match[2] or 8)
+        return PixelFormat(shift, False, bits, 16 - bits if match[3] else 0)
+    if match := _INTERLEAVED.fullmatch(name):
+        shift, bits = (1, 1) if match[1] == "12" or match[2] == "0" else (0, 1), int(match[3] or 8)
+        return PixelFormat(shift, True, bits, -bits % 8)
+    return None
+
+
+@cache
+def _tone_tables(transfer: int, wide_gamut: bool, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate([table.ravel() for table in tone_map(transfer, wide_gamut)])).to(
+        device
+    )
+
+
+class KernelCanvas:
+    """The output, filled from any thread by launches on the stream that was current when it was made.
+
+    On the CPU it runs the kernel's host build, which is how the kernel is tested without a GPU.
+    """
+
+    def __init__(self, rows: int, output: Output) -> None:
+        self.output = output
+        self.data = torch.empty(rows, 3, *output.size, dtype=output.dtype, device=output.device)
+        self._stream = torch.cuda.current_stream(output.device) if self.data.is_cuda else None
+        self._lock = threading.Lock()
+        self._surfaces: dict[int, Any] = {}  # by row
+        self._owners: list[torch.Tensor | av.VideoFrame] = []  # of their memory
+        self._bytes = 0
+
+    def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
+        with torch.cuda.stream(self._stream):
+            layout = pixel_format((frame.sw_format or frame.format).name)
+            scaled, corner, _, orientation = place(frame, pixel_aspect, self.output.size, self.output.crop)
+            if layout is None or frame.width > scaled[1] * extension().MAX_REDUCTION:
+                pixels = self.output.finish(torch.from_numpy(to_rgb(frame, pixel_aspect, self.output).copy()))
+                with self._lock:
+                    self._launch()
+                    self.data[rows] = pixels
+                return
+            owner, planes = self._planes(frame)
+            matrix, tone = matrix_of(frame), tone_key(frame)
+            surface = extension().Surface(
+                planes=planes,
+                size=(frame.height, frame.width),
+                **layout._asdict(),
+                full_range=is_full_range(frame),
+                luma_weights=(matrix.red, matrix.blue),
+                tone_tables=_tone_tables(*tone, self.data.device).data_ptr() if tone else 0,
+                scaled=scaled,
+                corner=corner,
+                **orientation._asdict(),
+            )
+            with self._lock:
+                self._surfaces |= dict.fromkeys(rows, surface)
+                self._owners.append(owner)
+                self._bytes += sum(plane.buffer_size for plane in frame.planes)
+                if self._bytes >= _BATCH_BYTES:
+                    self._launch()
+
+    def finish(self) -> torch.Tensor:
+        self._launch()
+        return self.data
+
+    def _planes(self, frame: av.VideoFrame) -> tuple[torch.Tensor | av.VideoFrame, list[tuple[int, int]]]:
+        """The address and pitch of each plane on the device, and what keeps them alive."""
+        planes = frame.planes
+        if frame.sw_format:
+            return frame, [(plane.buffer_ptr, plane.line_size) for plane in planes]
+        pitches = [-(-abs(plane.line_size) // _ALIGNMENT) * _ALIGNMENT for plane in planes]
+        offsets = np.cumsum(
+            [0] + [pitch * plane.height for pitch, plane in zip(pitches, planes, strict=True)]
+        )
+        staging = torch.empty(int(offsets[-1]), dtype=torch.uint8, device="cpu", pin_memory=self.data.is_cuda)
+        for plane, part in zip(planes, np.split(staging.numpy(), offsets[1:-1]), strict=True):
+            lines = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:: np.sign(plane.line_size)]
+            part.reshape(plane.height, -1)[:, : lines.shape[1]] = lines
+        uploaded = staging.to(self.data.device, non_blocking=True)
+        return uploaded, [
+            (uploaded.data_ptr() + int(o), pitch) for o, pitch in zip(offsets, pitches, strict=False)
+        ]
+
+    def _launch(self) -> None:
+        if not self._surfaces:
+            return
+        stream = self._stream
+        from_nvdec = any(isinstance(owner, av.VideoFrame) for owner in self._owners)
+        if stream is not None and from_nvdec:
+            stream.wait_stream(torch.cuda.default_stream(stream.device))  # where FFmpeg copies its surfaces
+        scale, shift = self.output.affine()
+        extension().convert(
+            surfaces=list(self._surfaces.values()),
+            rows=list(self._surfaces),
+            output=self.data.data_ptr(),
+            size=self.output.size,
+            dtype=str(self.output.dtype).removeprefix("torch."),
+            scale=scale,
+            shift=shift,
+            device=-1 if stream is None else stream.device.index,
+            stream=0 if stream is None else stream.cuda_stream,
+        )
+        if stream is not None and from_nvdec:
+            stream.record_event().synchronize()  # torch's allocator follows the stream, but FFmpeg's does not
+        self._surfaces, self._owners, self._bytes = {}, [], 0

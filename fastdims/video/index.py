@@ -1,0 +1,138 @@
+"""Which packet holds each frame, when it is shown, and where decoding must begin to reach it."""
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from fastdims.video.container import MAX_PIXELS, Source
+from fastdims.video.decoder import Decoder
+from fastdims.video.packets import UNKNOWN, Packets, list_packets
+from fastdims.video.picture import shown_size
+from fastdims.video.samplers import Timeline
+
+_MAX_REORDERING = 64  # packets; a frame further than this from its place means that the clock jumped
+_HEAD = 24  # packets after the first keyframe, by which a stream that was cut has settled
+_MAX_GAP = 10.0  # seconds; a longer gap in a broadcast stream is a jump of its clock
+_PLACEHOLDER_SIZE = 12  # bytes; an MPEG-4 packet this small repeats a frame, or stands for one packed earlier
+_REORDERING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "wmv3")
+
+
+@dataclass(frozen=True)
+class FrameIndex:
+    packets: Packets
+    order: np.ndarray  # the packet of each frame
+    ordered: bool  # if not, `order` is decode order, and frames are told apart by counting them
+    verified: bool = False  # `order` comes from decoding the whole video
+
+    @cached_property
+    def places(self) -> np.ndarray:
+        """The frame of each packet, or -1."""
+        places = np.full(len(self.packets), -1)
+        places[self.order] = np.arange(len(self.order))
+        return places
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The packets at which decoding may begin."""
+        usable = self.packets.keyframes & (self.places >= 0) & self.packets.seekable
+        usable[0] = True
+        return np.flatnonzero(usable)
+
+    @cached_property
+    def start_of(self) -> np.ndarray:
+        """For each frame, its entry in `starts`: the last that is both decoded and shown no later."""
+        shown_first = np.maximum.accumulate(np.r_[0, self.places[self.starts[1:]]])
+        by_display = np.searchsorted(shown_first, np.arange(len(self.order)), "right")
+        return np.minimum(by_display, np.searchsorted(self.starts, self.order, "right")) - 1
+
+    @cached_property
+    def timeline(self) -> Timeline:
+        packets = self.packets
+        stamps = packets.stamps[self.order]
+        if _display_order(stamps) is not None:
+            stamps = np.sort(stamps)
+        known = stamps != UNKNOWN
+        steps = np.diff(stamps) * packets.time_base
+        sound = known[:-1] & known[1:] & (steps > 0)
+        if packets.format in ("mpegts", "mpeg"):
+            sound &= steps < _MAX_GAP
+        if sound.all():
+            seconds = (stamps - stamps[0]) * packets.time_base
+        else:
+            seconds = np.r_[0, np.cumsum(np.where(sound, steps, 1 / packets.rate))]
+        last_step = steps[-1] if sound[-1:].any() else 1 / packets.rate
+        duration = packets.duration if packets.duration > seconds[-1] else float(seconds[-1] + last_step)
+        return Timeline(seconds, self.order - self.starts[self.start_of] + 1, duration)
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """The first frame's height and width as shown. Only a decoded frame knows its rotation."""
+        with Decoder(self.packets) as decoder:
+            for frame in decoder.frames(int(self.order[0]) + 1):
+                size = shown_size(frame, decoder.pixel_aspect)
+                self.packets.source.check_picture(*size)
+                return size
+        raise _undecodable(self.packets)
+
+
+@lru_cache(maxsize=8)  # a cover is read soon after its candidates
+def index_frames(source: Source) -> FrameIndex:
+    packets = list_packets(source)
+    if packets.codec == "mpeg4" and (packets.sizes < _PLACEHOLDER_SIZE).any():
+        return index_by_decoding(packets)
+    index = _index_by_stamps(packets, packets.shown)
+    if not _doubtful_head(index):
+        return index
+    stop = min(int(packets.keyframes.argmax()) + _HEAD, len(packets))
+    with Decoder(packets) as decoder:
+        decoded = [frame.pts for frame in decoder.frames(stop)]
+    shown = packets.shown.copy()
+    shown[:stop] = np.isin(np.arange(stop), decoded)
+    if (shown != packets.shown)[max(stop - _HEAD // 4, 0) : stop].any():
+        return index_by_decoding(packets)  # packets go on giving no frame: each holds one field, say
+    return _index_by_stamps(packets, shown)
+
+
+def index_by_decoding(packets: Packets) -> FrameIndex:
+    """Slow, but true whatever the packets claim."""
+    with Decoder(packets) as decoder:
+        order = list(dict.fromkeys(frame.pts for frame in decoder.frames()))
+    if not order:
+        raise _undecodable(packets)
+    return FrameIndex(packets, np.array(order), ordered=True, verified=True)
+
+
+def _index_by_stamps(packets: Packets, shown: np.ndarray) -> FrameIndex:
+    numbers = np.flatnonzero(shown)
+    if not len(numbers):
+        raise _undecodable(packets)
+    order = _display_order(packets.stamps[numbers])
+    # Stamps that only rise may be decode times in disguise.
+    if order is None or (np.diff(order) > 0).all():
+        return FrameIndex(packets, numbers, ordered=False)
+    return FrameIndex(packets, numbers[order], ordered=True)
+
+
+def _display_order(stamps: np.ndarray) -> np.ndarray | None:
+    order = np.argsort(stamps, kind="stable")
+    distinct = stamps[order[0]] != UNKNOWN and np.diff(stamps[order]).all()
+    return order if distinct and abs(order - np.arange(len(order))).max() <= _MAX_REORDERING else None
+
+
+def _doubtful_head(index: FrameIndex) -> bool:
+    """Whether some of the first packets may give no frame, which would shift every index."""
+    packets = index.packets
+    if not packets.keyframes[0]:
+        return True
+    if packets.codec not in _REORDERING_CODECS:
+        return False
+    if index.ordered:
+        return packets.interlaced or bool((packets.stamps[index.order[0]] < packets.stamps[0]).any())
+    return packets.interlaced or packets.format not in ("mov", "matroska", "flv")
+
+
+def _undecodable(packets: Packets) -> Exception:
+    return packets.source.error(
+        f"no frame can be decoded: it is damaged, or past the limit of {MAX_PIXELS:,} pixels"
+    )
