@@ -9,16 +9,15 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fastdims.errors import InputError
 from fastdims.files import read_text
-from fastdims.model.config import DIMSConfig, SearchSettings
+from fastdims.model.config import DIMSConfig
+from fastdims.settings import SearchSettings, require
 
 PRECOMPUTED = "precomputed"
 """The backbone of data whose rows bring their own `features`."""
 
 
 def _within(settings: object, low: float, high: float, *names: str) -> None:
-    for name in names:
-        if not low <= (value := getattr(settings, name)) <= high:
-            raise InputError(f"{name} must be from {low} to {high}, not {value!r}")
+    require(settings, " ".join(names), lambda value: low <= value <= high, f"from {low:,} to {high:,}")
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class TextSettings:
 @dataclass(frozen=True)
 class FrameSettings:
     backbone: str = "resnet50.a1_in1k"
-    """A timm model, `image-text:NAME`, or `pixels`, which needs no download."""
+    """A timm model, an image-text model, or `pixels`, which needs no download."""
     height: int = 224
     width: int = 224
     sampler: Literal["evenly", "every_nth"] = "evenly"

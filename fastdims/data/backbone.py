@@ -1,7 +1,6 @@
 """The network that turns a frame into features (eq. 2)."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fastdims.errors import InputError
-from fastdims.files import reading, write_bytes
+from fastdims.files import reading
 from fastdims.presets import FrameSettings
-
-IMAGE_TEXT = "image-text:"
+from fastdims.pretrained.image_text import ImageTextModel, is_image_text
 
 
 class Backbone(nn.Module):
@@ -26,12 +24,9 @@ class Backbone(nn.Module):
         with torch.autocast(frames.device.type, torch.bfloat16, enabled=fast):
             return self(frames).to("cpu", torch.float16)
 
-    def embed_articles(self, articles: Sequence[str]) -> Tensor | None:
-        """[articles, F] on the CPU in the space of the features, if this is an image-text model."""
+    def serialised(self) -> bytes | None:
+        """The file from which `load_backbone` restores it with no download."""
         return None
-
-    def save(self, path: Path) -> None:
-        """Writes what `load_backbone` needs to do without a download."""
 
 
 class Pixels(Backbone):
@@ -39,6 +34,17 @@ class Pixels(Backbone):
 
     def forward(self, frames: Tensor) -> Tensor:
         return nn.functional.adaptive_avg_pool2d(frames / 127.5 - 1, 8).flatten(1)
+
+
+class ImageTextBackbone(Backbone):
+    """Its features share a space with the embeddings of articles."""
+
+    def __init__(self, model: ImageTextModel):
+        super().__init__()
+        self.model = model
+
+    def features(self, frames: Tensor) -> Tensor:
+        return (self.model.embed_images(frames) * self.model.size**0.5).to("cpu", torch.float16)
 
 
 class TimmBackbone(Backbone):
@@ -54,18 +60,20 @@ class TimmBackbone(Backbone):
     def forward(self, frames: Tensor) -> Tensor:
         return self.network(((frames - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
 
-    def save(self, path: Path) -> None:
+    def serialised(self) -> bytes:
         weights = {name: value.cpu().contiguous() for name, value in self.network.state_dict().items()}
-        write_bytes(path, safetensors.torch.save(weights, {"recipe": json.dumps(self.recipe)}))
+        return safetensors.torch.save(weights, {"recipe": json.dumps(self.recipe)})
 
 
 def load_backbone(settings: FrameSettings, device: torch.device, saved: Path | None = None) -> Backbone:
     """By name, or from the copy that a model folder holds."""
     backbone: Backbone
-    if settings.backbone == "pixels":
-        backbone = Pixels()
+    if saved:
+        backbone = _restore(saved)
+    elif is_image_text(settings.backbone):
+        return ImageTextBackbone(ImageTextModel(settings.backbone, device))
     else:
-        backbone = _restore(saved) if saved else _download(settings)
+        backbone = Pixels() if settings.backbone == "pixels" else _download(settings)
     return backbone.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdims.data.backbone import Backbone, load_backbone
+from fastdims.data.backbone import Backbone, ImageTextBackbone, load_backbone
 from fastdims.data.images import read_image
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
 from fastdims.presets import PRECOMPUTED, FrameSettings
+from fastdims.pretrained.image_text import ImageTextModel
 
 REMEMBERED_BYTES = 2**27
 """Rows often share images, so the features of the latest are kept."""
@@ -47,7 +48,7 @@ class CandidateReader:
         return load_backbone(self.settings, self.device, self.saved)
 
     def read(self, rows: Sequence[Row], advance: Callable[[float], None] = lambda share: None) -> Found:
-        """Every file that the rows name, once each. `advance` is told each share of the work as it is done."""
+        """Every file that the rows name, once each. `advance` is told each share of the work."""
         found: Found = {row.features: _read_features(row.features) for row in rows if row.features}
         videos = dict.fromkeys(row.video for row in rows if row.video)
         images = dict.fromkeys(file for row in rows for file in (*row.frames, row.cover) if file)
@@ -65,9 +66,20 @@ class CandidateReader:
 
     def similarity(self, articles: Sequence[str], features: Sequence[Tensor]) -> list[Tensor] | None:
         """The cosine of each article and each of its frames, if the backbone reads text."""
-        if self.settings.backbone == PRECOMPUTED or (texts := self.backbone.embed_articles(articles)) is None:
+        if not (articles and (model := self._image_text())):
             return None
+        texts = model.embed_texts(articles).cpu()
         return [cosine(frames, text) for frames, text in zip(features, texts, strict=True)]
+
+    def check(self, article: str) -> None:
+        """Refuses a language that an image-text backbone cannot read."""
+        if model := self._image_text():
+            model.reader.check(article, "the article")
+
+    def _image_text(self) -> ImageTextModel | None:
+        if self.settings.backbone != PRECOMPUTED and isinstance(self.backbone, ImageTextBackbone):
+            return self.backbone.model
+        return None
 
     def _decode_videos(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
         if not files:

@@ -17,15 +17,21 @@ from fastdims.files import write_bytes
 def write_frame_shard(
     path: Path, rows: Sequence[Row], reader: CandidateReader, advance: Callable[[float], None]
 ) -> None:
-    found = reader.read(rows, advance)
+    failed, readable = [], {}
+    for place, row in enumerate(rows):
+        try:
+            if row.files:
+                reader.check(row.content)
+                readable[place] = row
+        except InputError as error:
+            failed.append((place, str(error)))
+    found = reader.read(list(readable.values()), advance)
     stored: list[torch.Tensor] = []
     places: dict[str, range] = {}
     index: list[list[int]] = [[] for _ in rows]
-    covers, features, failed, cover_cosines = [-1] * len(rows), {}, [], []
+    covers, features, cover_cosines = [-1] * len(rows), {}, []
     total = size = 0
-    for place, row in enumerate(rows):
-        if not row.files:
-            continue
+    for place, row in readable.items():
         try:
             own = candidates_of(row, found).features
             covers[place], cover_cosine = _label(row, own, found)
@@ -49,7 +55,7 @@ def write_frame_shard(
         "index": torch.tensor([own + [-1] * (width - len(own)) for own in index], dtype=torch.int32),
         "cover": torch.tensor(covers, dtype=torch.int32),
     }
-    if features and (cosines := reader.similarity([rows[p].content for p in features], [*features.values()])):
+    if cosines := reader.similarity([rows[p].content for p in features], [*features.values()]):
         tensors["similarity"] = torch.zeros(len(rows), width)
         tensors["similarity"][list(features)] = pad_sequence(cosines, batch_first=True)
     summary = {

@@ -5,7 +5,6 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,8 @@ from fastdims.data.shards import Prepared, Shard, digest, file_state
 from fastdims.data.text import TOKENIZER
 from fastdims.errors import InputError
 from fastdims.files import json_line, write_bytes, write_json
-from fastdims.progress import progress
 from fastdims.presets import PRECOMPUTED, FrameSettings, differences
+from fastdims.progress import progress
 
 SHARD_ROWS = 256
 """On average. A killed run loses no more than the shard that it was writing."""
@@ -128,19 +127,16 @@ class _Job:
             yield row
 
     def encode_frames(self, rank: int, processes: int) -> None:
-        assert (frames := self.frames)
+        from fastdims.data.candidates import CandidateReader
+        from fastdims.data.frame_shards import write_frame_shard
+        from fastdims.pretrained.image_text import is_image_text
 
-        @cache
-        def reader() -> Any:
-            from fastdims.data.candidates import CandidateReader
-
-            device = distributed.pick_device(self.recipe.device)
-            return CandidateReader(
-                frames, device, self.recipe.saved_backbone, keep_pixels=frames.train_backbone
-            )
-
+        frames = self.frames
+        assert frames
+        device, saved = distributed.pick_device(self.recipe.device), self.recipe.saved_backbone
+        reader = CandidateReader(frames, device, saved, keep_pixels=frames.train_backbone)
         method = asdict(frames), _local_weights(frames.backbone)
-        reads_text = frames.backbone.startswith("image-text:")
+        reads_text = is_image_text(frames.backbone)
         with progress("Encoding frames", sum(self.text_shards.values())) as advance:
             for number, text in enumerate(self.text_shards):
                 rows, done = shards.read_rows(text), [0.0]
@@ -151,13 +147,12 @@ class _Job:
                 path = self._path("frames", method, inputs, [row.content for row in rows if reads_text])
                 self.frame_shards[text] = path
                 if number % processes == rank and not path.exists():
-                    from fastdims.data.frame_shards import write_frame_shard
 
                     def advance_by(share: float, rows: int = len(rows), done: list[float] = done) -> None:
                         done[0] += share * rows
                         advance(share * rows)
 
-                    write_frame_shard(path, rows, reader(), advance_by)
+                    write_frame_shard(path, rows, reader, advance_by)
                 advance(len(rows) - done[0])
 
     def finish(self) -> Prepared:
@@ -203,7 +198,7 @@ class _Job:
 
 
 def _chunks(rows: Iterable[Row], average: int) -> Iterator[list[Row]]:
-    """A row's own text decides whether a shard ends there, so adding a row changes only one shard's frames."""
+    """A row's own text decides whether a shard ends there, so a new row changes one shard's frames."""
     chunk: list[Row] = []
     for row in rows:
         chunk.append(row)
@@ -218,5 +213,5 @@ def _chunks(rows: Iterable[Row], average: int) -> Iterator[list[Row]]:
 
 def _local_weights(backbone: str) -> list[Any]:
     """The state of a backbone that is a folder, such as timm's `local-dir:PATH`."""
-    folder = backbone.partition(":")[2]
-    return [(file.name, file_state(str(file))) for file in sorted(Path(folder).glob("*.*"))] if folder else []
+    files = Path(backbone.removeprefix("local-dir:")).glob("*.*")
+    return [(file.name, file_state(str(file))) for file in sorted(files)]

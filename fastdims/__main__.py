@@ -1,0 +1,3 @@
+from fastdims.cli import main
+
+main()

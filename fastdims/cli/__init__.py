@@ -1,0 +1,51 @@
+"""The command line: arguments and printing only. Commands import torch when they run, not before."""
+
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import typer
+
+from fastdims.cli import corpus, models, summarize
+from fastdims.errors import InputError
+from fastdims.progress import log
+
+app = typer.Typer(
+    help="A summary and a cover frame from a news article and its video.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    summarize.demo,
+    summarize.summarize,
+    corpus.download,
+    corpus.prepare,
+    models.train,
+    models.evaluate,
+    models.ablate,
+    models.doctor,
+):
+    app.command()(command)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time, since a progress bar replaces stderr while it shows.
+        print(record.getMessage(), file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Runs a command. Whatever a user can put right ends as one line and a non-zero exit."""
+    if not log.handlers:
+        log.addHandler(_Notes())
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        app(args=arguments, prog_name="fastdims")
+    except (InputError, OSError) as error:
+        named = isinstance(error, OSError) and error.filename and error.strerror
+        message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
+        print("error:", " ".join(message.split("\n")), file=sys.stderr)
+        sys.exit(1)

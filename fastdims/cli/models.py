@@ -1,0 +1,183 @@
+"""The commands that train and measure models."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from fastdims.cli import options
+
+Valid = Annotated[Path | None, Option(help="The data that picks the best epoch. The default holds out 5%.")]
+Epochs = Annotated[int | None, Option(min=1, help="The default depends on the size of the corpus.")]
+
+_HEADINGS = {
+    "Words": {"word_rouge1": "ROUGE-1", "word_rouge2": "ROUGE-2", "word_rougeL": "ROUGE-L"},
+    "Characters": {
+        "character_rouge1": "ROUGE-1",
+        "character_rouge2": "ROUGE-2",
+        "character_rougeL": "ROUGE-L",
+    },
+    "Covers": {"map": "MAP", "recall@1": "R{n}@1", "recall@2": "R{n}@2", "recall@5": "R{n}@5"},
+}
+
+
+def train(
+    data: options.Data,
+    out: Annotated[Path, Option(help="The model's folder.")],
+    valid: Valid = None,
+    preset: options.Preset = None,
+    epochs: Epochs = None,
+    seed: int | None = None,
+    backbone: options.Backbone = None,
+    init: Annotated[str | None, Option(metavar="MODEL", help="Fine-tune this model.")] = None,
+    config: options.Config = None,
+    setting: options.Set = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+    overwrite: options.Overwrite = False,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Write logs to MODEL/logs.")] = False,
+) -> None:
+    """Train a model. Run the same command again to resume."""
+    changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
+    from fastdims.distributed import process_group
+    from fastdims.training.loop import train
+
+    with process_group(device):
+        train(
+            data,
+            valid,
+            out,
+            changes,
+            preset=preset,
+            init=init,
+            columns=options.column_names(column),
+            device=device,
+            overwrite=overwrite,
+            tensorboard=tensorboard,
+        )
+
+
+def evaluate(
+    model: Annotated[str, Argument(help="A model's folder or hub name.")],
+    data: options.Data,
+    as_json: options.Json = False,
+    predictions: Annotated[
+        Path | None, Option(help="Write each row's result to this JSON Lines file.")
+    ] = None,
+    checkpoints: Annotated[
+        bool, Option("--checkpoints", help="Average the scores of the five best epochs, as the paper does.")
+    ] = False,
+    config: options.Config = None,
+    setting: options.Set = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+) -> None:
+    """Score a model's summaries and covers, beside the baselines."""
+    changes, columns = options.changes(config, setting), options.column_names(column)
+    from fastdims.distributed import process_group, rank
+    from fastdims.training.evaluation import evaluate
+
+    with process_group(device):
+        report = evaluate(
+            model,
+            data,
+            changes,
+            checkpoints=checkpoints,
+            predictions=predictions,
+            columns=columns,
+            device=device,
+        )
+        if rank() == 0:
+            _print(report, as_json)
+
+
+def ablate(
+    data: options.Data,
+    test: Annotated[Path, Option(help="The data to score on.")],
+    out: Annotated[Path, Option(help="The folder for the five models.")],
+    valid: Valid = None,
+    preset: options.Preset = None,
+    epochs: Epochs = None,
+    seed: int | None = None,
+    backbone: options.Backbone = None,
+    as_json: options.Json = False,
+    config: options.Config = None,
+    setting: options.Set = None,
+    column: options.Columns = None,
+    device: options.Device = None,
+) -> None:
+    """Train and score DIMS and its four ablations: the paper's Table 2 on your data."""
+    changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
+    from fastdims.distributed import process_group, rank
+    from fastdims.training.ablation import ablate
+
+    with process_group(device):
+        columns = options.column_names(column)
+        report = ablate(data, valid, test, out, changes, preset=preset, columns=columns, device=device)
+        if rank() == 0:
+            _print(report, as_json)
+
+
+def doctor(device: options.Device = None) -> None:
+    """Say what runs here, and on a GPU check each kernel."""
+    import platform
+    from importlib import metadata
+
+    import torch
+
+    from fastdims.distributed import pick_device
+
+    chosen = pick_device(device)
+    print(f"{'python':<14}{platform.python_version()} on {platform.platform()}")
+    for package in ("fastdims", "torch", "triton", "av", "timm", "transformers"):
+        version = next((found.version for found in metadata.distributions(name=package)), "not installed")
+        print(f"{package:<14}{version}")
+    on_gpu = chosen.type == "cuda"
+    name = torch.cuda.get_device_name(chosen) if on_gpu else f"{torch.get_num_threads()} threads"
+    print(f"{'device':<14}{chosen} ({name})")
+    try:
+        from fastdims.video import decode_path
+
+        print(f"{'video':<14}{': '.join(decode_path())}")
+    except ImportError as error:
+        print(f"{'video':<14}cannot be read: {error}")
+    if not on_gpu:
+        print(f"{'kernels':<14}not checked: without a GPU every op takes its PyTorch path")
+        return
+    from fastdims.ops.selfcheck import check_kernels
+
+    failed = False
+    for kernel, fault in check_kernels(chosen):
+        print(f"{'kernel':<14}{kernel}: {'ok' if fault is None else f'FAILED: {fault}'}")
+        failed |= fault is not None
+    raise Exit(int(failed))
+
+
+def _print(report: dict[str, Any], as_json: bool) -> None:
+    print(json.dumps(report, indent=2) if as_json else "\n".join(_tables(report)))
+
+
+def _tables(report: dict[str, Any]) -> Iterator[str]:
+    """Markdown that also reads well in a terminal."""
+    counts = [f"{report['rows']:,} rows"]
+    counts += [f"{report['cover_rows']:,} with a cover"] * bool(report["cover_rows"])
+    counts += [f"{report['skipped']:,} skipped"] * bool(report["skipped"])
+    counts += [f"mean of the {report['checkpoints']} best epochs"] * (report["checkpoints"] > 1)
+    yield f"{', '.join(counts)}. In brackets, the 95% bootstrap interval."
+    for title, headings in _HEADINGS.items():
+        cell = (
+            "{mean:.3f} ({low:.3f}-{high:.3f})" if title == "Covers" else "{mean:.1f} ({low:.1f}-{high:.1f})"
+        )
+        rows = [
+            [system, *(cell.format(**scores[name]) for name in headings)]
+            for system, scores in report["systems"].items()
+            if headings.keys() <= scores.keys()
+        ]
+        if rows:
+            header = [title, *(heading.format(n=report["most_candidates"]) for heading in headings.values())]
+            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+            yield ""
+            for row in (header, ["-" * width for width in widths], *rows):
+                yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"

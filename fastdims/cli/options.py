@@ -1,0 +1,35 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from fastdims.errors import InputError
+
+Data = Annotated[Path, Argument(help="A manifest (JSON Lines, JSON, CSV or TSV), or a prepared folder.")]
+Preset = Annotated[str | None, Option(help="default or paper.")]
+Config = Annotated[Path | None, Option(help="A TOML file of settings.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="A setting; may be repeated.")]
+Backbone = Annotated[str | None, Option(help="A timm model, an image-text model, or pixels.")]
+Columns = Annotated[
+    list[str] | None, Option("--column", metavar="FIELD=NAME", help="A column's name, as in content=story.")
+]
+Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the model that --out holds.")]
+
+
+def changes(config: Path | None, assignments: list[str] | None, **named: Any) -> dict[str, Any]:
+    """The file's settings, then --set, then the options that have their own names."""
+    from fastdims.presets import flatten, read_changes
+
+    return read_changes(config, assignments or ()) | flatten(
+        {k: v for k, v in named.items() if v is not None}
+    )
+
+
+def column_names(assignments: list[str] | None) -> dict[str, str]:
+    if wrong := [assignment for assignment in assignments or () if "=" not in assignment]:
+        raise InputError(f"--column takes FIELD=NAME, as in content=story, not {wrong[0]!r}")
+    return dict(assignment.split("=", 1) for assignment in assignments or ())

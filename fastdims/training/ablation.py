@@ -1,0 +1,49 @@
+"""The rows of the paper's Table 2 that are DIMS or a part of it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastdims import distributed, presets
+from fastdims.errors import InputError
+from fastdims.progress import log
+from fastdims.training.evaluation import evaluate
+from fastdims.training.loop import train
+
+VARIANTS: dict[str, dict[str, bool]] = {
+    "DIMS": {},
+    "DIMS-textual summary": {"model.cover": False},
+    "DIMS-cover frame": {"model.summary": False},
+    "DIMS-G": {"model.global_attention": False},
+    "DIMS-S": {"model.conditional_self_attention": False},
+}
+
+
+def ablate(
+    data: Path,
+    valid: Path | None,
+    test: Path,
+    out: Path,
+    settings: Mapping[str, Any] | None = None,
+    *,
+    preset: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    device: str | None = None,
+) -> dict[str, Any]:
+    """An `evaluate` report with a system for each variant, averaged over its best epochs. It resumes."""
+    reports = {}
+    if not test.exists():
+        raise InputError(f"{test}: no such file")
+    for name, switches in VARIANTS.items():
+        log.info(f"{name}:")
+        model, changes = out / name.lower().replace(" ", "-"), presets.flatten(settings or {}) | switches
+        train(data, valid, model, changes, preset=preset, columns=columns, device=device, keep_finished=True)
+        reports[name] = evaluate(
+            model, test, checkpoints=True, with_baselines=not switches, columns=columns, device=device
+        )
+        if not reports["DIMS"]["cover_rows"]:
+            raise InputError("the ablations need rows with frames and a cover, to train on and to test on")
+        distributed.barrier()
+    baselines = {name: scores for name, scores in reports["DIMS"]["systems"].items() if name != "DIMS"}
+    variants = {name: report["systems"]["DIMS"] for name, report in reports.items()}
+    return reports["DIMS"] | {"systems": baselines | variants}

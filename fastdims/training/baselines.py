@@ -1,0 +1,36 @@
+"""What needs no training, to set a model's scores beside."""
+
+import numpy as np
+
+from fastdims.data.text import split_sentences
+from fastdims.metrics import rouge_words
+
+_MAX_SENTENCES = 500
+
+
+def lead(article: str) -> str:
+    return split_sentences(article)[0]
+
+
+def text_rank(article: str, damping: float = 0.85) -> str:
+    """The sentence with the highest PageRank, where shared words link sentences (Mihalcea and Tarau, 2004)."""
+    sentences = split_sentences(article)[:_MAX_SENTENCES]
+    words = [rouge_words(sentence) for sentence in sentences]
+    sets = [set(own) for own in words]
+    shared = np.array([[len(one & other) for other in sets] for one in sets], float)
+    np.fill_diagonal(shared, 0)
+    sizes = np.log([max(len(own), 2) for own in words])
+    links = shared / (sizes[:, None] + sizes)
+    links /= np.maximum(links.sum(axis=1, keepdims=True), 1e-12)
+    ranks = np.linalg.solve(np.eye(len(links)) - damping * links.T, np.full(len(links), 1 - damping))
+    return sentences[ranks.round(9).argmax()]
+
+
+def chance(frame_count: np.ndarray) -> np.ndarray:
+    """Cover scores [rows, N] that are all equal."""
+    return np.where(np.arange(frame_count.max()) < frame_count[:, None], 0.0, -np.inf)
+
+
+def best_position(frame_count: np.ndarray, covers: np.ndarray) -> np.ndarray:
+    """Cover scores by how often each position is the cover in these very rows, which flatters it."""
+    return chance(frame_count) + np.bincount(covers, minlength=frame_count.max())
