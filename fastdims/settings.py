@@ -32,7 +32,9 @@ class OptimizerSettings:
     name: Literal["adam", "adagrad"] = "adam"
     learning_rate: float = 2e-3
     clip_value: float = 2.0
+    """Each element of the gradient is clipped to this size."""
     weight_decay: float = 0.0
+    """Decoupled from the gradient, as in AdamW."""
 
     def __post_init__(self) -> None:
         require(self, "name", ("adam", "adagrad").__contains__, "adam or adagrad")
@@ -41,6 +43,7 @@ class OptimizerSettings:
 
     @classmethod
     def paper(cls) -> Self:
+        """The paper gives no learning rate; this is that of See et al., whose recipe it follows."""
         return cls("adagrad", learning_rate=0.15)
 
 

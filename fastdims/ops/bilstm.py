@@ -13,10 +13,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import autocast_inputs, custom_op, shared_memory, uses_kernels
 from fastdims.ops.masks import length_mask
 
-_WIDEST_KERNEL = {2: 128, 4: 64}  # by bytes an element: wider weights do not fit on a multiprocessor
 _SATURATING = 1e4
 _MARK_WIDTH = 8  # keeps the rows aligned for tensor cores
 _WEIGHTS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh": "4H"}
@@ -42,9 +41,15 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     x, *weights = autocast_inputs(x, *weights)
     if lengths is None:
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)
-    if uses_kernels(x) and hidden_size <= _WIDEST_KERNEL[x.element_size()]:
+    if uses_kernels(x) and _fits_on_chip(x, hidden_size):
         return _bilstm(x, lengths, list(weights))[:3]
     return _library_bilstm(x, lengths, weights)
+
+
+def _fits_on_chip(x: Tensor, hidden_size: int) -> bool:
+    """The kernel holds four square weight tiles, and five tiles of 16 rows."""
+    tile = 1 << (hidden_size - 1).bit_length()
+    return (4 * tile + 5 * 16) * tile * x.element_size() <= shared_memory(x)
 
 
 def _library_bilstm(x: Tensor, lengths: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,6 +14,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("fastdims", "DEF")
 _HAS_TRITON = find_spec("triton") is not None
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_SHARED_MEMORY_WITHOUT_GPU = 227 * 1024  # the interpreter stands in for an H100
 _backend: Backend = "auto"
 
 
@@ -36,6 +37,13 @@ def uses_kernels(tensor: Tensor) -> bool:
     if _backend == "triton":
         return True
     return _HAS_TRITON and tensor.is_cuda and torch.cuda.get_device_properties(tensor.device).major >= 8
+
+
+def shared_memory(tensor: Tensor) -> int:
+    """The bytes that one program of a kernel can have on the tensor's GPU."""
+    if not tensor.is_cuda:
+        return _SHARED_MEMORY_WITHOUT_GPU
+    return torch.cuda.get_device_properties(tensor.device).shared_memory_per_block_optin
 
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:

@@ -189,10 +189,10 @@ def _pointer_loss_backward(
     inputs = (hidden, weight, bias, gate_logit, attention)
     gradients: Any = _allocate_backward(*inputs, row_gradient, word_gradient, kernel)
     if kernel:
-        from fastdims_kernels import pointer_loss
+        from fastdims_kernels import pointer_loss_backward
 
         saved = (source_ids, target, normalizer, share, slope, expected)
-        pointer_loss.backward(*inputs[:4], *saved, d_loss, d_normalizer, *gradients, ignore_index)
+        pointer_loss_backward.backward(*inputs[:4], *saved, d_loss, d_normalizer, *gradients, ignore_index)
         return gradients
 
     d_hidden, d_weight, d_bias, d_gate, d_attention = gradients

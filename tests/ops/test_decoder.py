@@ -1,0 +1,85 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastdims.ops import decoder_loop
+from fastdims.ops.decoder import attention_decoder
+from fastdims.ops.decoder_attention import AttentionWeights, Memory
+from tests.oracle import assert_same_function
+
+
+def fused(inputs, lengths, initial, recurrent, values, keys, source_lengths, *weights):
+    memory = Memory(values, keys, source_lengths)
+    return attention_decoder(inputs, lengths, initial, recurrent, memory, AttentionWeights(*weights))
+
+
+def row_by_row(
+    inputs, lengths, initial, recurrent, values, keys, source_lengths, query, query_bias, score, coverage
+):
+    states = inputs.new_zeros(*inputs.shape[:2], initial.shape[1])
+    attention = inputs.new_zeros(*inputs.shape[:2], values.shape[2])
+    for row, (length, words) in enumerate(zip(lengths.tolist(), source_lengths.tolist(), strict=True)):
+        state, cell, covered = initial[row], 0, inputs.new_zeros(words)
+        for step in range(length):
+            enter, forget, candidate, leave = (inputs[row, step] + recurrent @ state).chunk(4)
+            cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
+            hidden = leave.sigmoid() * cell.tanh()
+            asked = query @ hidden + query_bias
+            gate = asked[-1].sigmoid() if values.shape[1] == 2 else 1
+            key, value = (gate * m[row, 0, :words] + (1 - gate) * m[row, -1, :words] for m in (keys, values))
+            inner = key + asked[: len(score)] + (0 if coverage is None else covered[:, None] * coverage)
+            weights = (inner.tanh() @ score).softmax(0)
+            states[row, step] = state = torch.cat([hidden, weights @ value])
+            attention[row, step, :words], covered = weights, covered + weights
+    return states, attention
+
+
+def check(device, dtype, lengths, source_lengths, hidden=12, value=20, key=10, versions=2, coverage=True):
+    rows, steps, size = len(lengths), max(lengths) + 1, max(source_lengths) + 1
+
+    def normal(*shape, scale=1.0):
+        return (scale * torch.randn(shape)).to(device, dtype)
+
+    inputs = {
+        "inputs": normal(rows, steps, 4 * hidden),
+        "lengths": torch.tensor(lengths, device=device),
+        "initial": normal(rows, hidden + value),
+        "recurrent": normal(4 * hidden, hidden + value, scale=(hidden + value) ** -0.5),
+        "values": normal(rows, size, versions, value).transpose(1, 2),
+        "keys": normal(rows, versions, size, key),
+        "source_lengths": torch.tensor(source_lengths, device=device),
+        "query": normal(key + versions - 1, hidden, scale=hidden**-0.5),
+        "query_bias": normal(key + versions - 1),
+        "score": normal(key, scale=key**-0.5),
+        "coverage": normal(key) if coverage else None,
+    }
+    assert_same_function(fused, row_by_row, inputs, dtype)
+
+
+def test_matches_the_equations(backend, device, dtype):
+    check(device, dtype, lengths=[2, 4, 0, 1], source_lengths=[70, 3, 5, 0])
+
+
+@settings(max_examples=6)
+@given(
+    sizes=st.tuples(
+        st.integers(1, 140), st.integers(1, 300), st.integers(1, 140), st.integers(1, 2), st.booleans()
+    ),
+    source=st.integers(1, 300),
+)
+def test_any_sizes(sizes, source, backend, device):
+    torch.manual_seed(0)
+    check(device, torch.float32, [3], [source], *sizes)
+
+
+def test_rows_in_several_groups(monkeypatch):
+    monkeypatch.setattr(decoder_loop, "_KEYS_IN_CACHE", 1)
+    check("cpu", torch.float64, torch.randint(5, (19,)).tolist(), torch.randint(1, 9, (19,)).tolist())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("hidden", [128, 256, 600])
+def test_full_sizes(hidden):
+    lengths, source_lengths = torch.randint(1, 20, (16,)).tolist(), torch.randint(1, 400, (16,)).tolist()
+    check("cuda", torch.bfloat16, lengths, source_lengths, hidden, 2 * hidden, hidden)
