@@ -13,14 +13,6 @@ _CACHED_ELEMENTS = 1 << 18
 _GPU_ELEMENTS = 1 << 24
 
 
-class _MaskedArguments(Arguments):
-    def boolean(self, name: str, tensor: Tensor | None, dims: str) -> None:
-        if tensor is not None:
-            self._check(name, tensor, dims)
-            if tensor.dtype != torch.bool:
-                raise TypeError(f"{name} must be a boolean tensor, not {tensor.dtype}")
-
-
 def additive_attention(
     query: Tensor,
     keys: Tensor,
@@ -37,7 +29,7 @@ def additive_attention(
     query is [B, T, A] and keys [B, S, A], both already projected; vector and coverage_weight are [A],
     values [B, S, D] and coverage [B, T, S]. Attention is zero where the boolean mask [B, S] is false.
     """
-    arguments = _MaskedArguments()
+    arguments = Arguments()
     arguments.floating("query", query, "B T A")
     arguments.floating("keys", keys, "B S A")
     arguments.floating("vector", vector, "A")

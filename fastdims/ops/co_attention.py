@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs
+from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
 from fastdims.ops.masks import length_mask
 
 Normalize = Literal["softmax", "none"]
@@ -60,6 +60,12 @@ def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
     short, short_weight, short_bias, short_lengths, softmax = sides_and_softmax[4:]
     (_, many, size), few = long.shape, short.shape[1]
     associative = not softmax and 3 * many * few > 2 * (many + few) * size
+    # The kernels compute a score once for every 256 columns. Where that is dear and the scores
+    # are no larger than the input, library products do better.
+    wide = size > 256 and 64 < few <= size
+    if uses_kernels(long) and short.numel() and not (associative or wide):
+        long_output, short_output, *_ = _co_attention(*sides_and_softmax)
+        return long_output, short_output
 
     projected = F.linear(short, short_weight, short_bias)
     if softmax:
@@ -92,3 +98,59 @@ def _without_scores(
         torch.baddbmm(long_mask * (offset.mT @ short), long, keys.mT @ short),
         torch.baddbmm(offset * long.sum(1, keepdim=True, dtype=long.dtype), keys, long.mT @ long),
     )
+
+
+def _results_like(long: Tensor, *others: Any) -> list[Tensor]:
+    from fastdims_kernels import co_attention as kernels
+
+    short = others[3]
+    rows, size = short.shape[0] * short.shape[1], short.shape[2]
+    return kernels.new_results(long, short) + [short.new_empty(rows, width) for width in (size, size, 1)]
+
+
+@custom_op(_results_like)
+def _co_attention(
+    long: Tensor, long_weight: Tensor, long_bias: Tensor, long_lengths: Tensor | None,
+    short: Tensor, short_weight: Tensor, short_bias: Tensor, short_lengths: Tensor | None, softmax: bool,
+) -> list[Tensor]:  # fmt: skip
+    """Both outputs, then what else the backward pass needs."""
+    from fastdims_kernels import co_attention as kernels
+
+    short_side = (short, short_weight, short_bias, short_lengths)
+    return kernels.forward(long, long_weight, long_bias, long_lengths, *short_side, softmax)
+
+
+def _gradients_like(d_long_output: Tensor, d_short_output: Tensor, *_: Any) -> list[Tensor]:
+    size = d_long_output.shape[2]
+    sides = (d_long_output, d_short_output)
+    return [side.new_empty(shape) for side in sides for shape in (side.shape, (size, size), (size,))]
+
+
+@custom_op(_gradients_like)
+def _co_attention_backward(
+    d_long_output: Tensor, d_short_output: Tensor,
+    long: Tensor, long_weight: Tensor, long_bias: Tensor, long_lengths: Tensor | None,
+    short: Tensor, short_weight: Tensor, short_lengths: Tensor | None, results: list[Tensor], softmax: bool,
+) -> list[Tensor]:  # fmt: skip
+    from fastdims_kernels import co_attention as kernels
+
+    sides = (long, long_weight, long_bias, long_lengths, short, short_weight, short_lengths)
+    return kernels.backward(d_long_output, d_short_output, *sides, results, softmax)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *tensors, _, short_lengths, ctx.softmax = inputs
+    ctx.save_for_backward(*tensors, short_lengths, *output)
+    ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, upstream: list[Tensor | None]) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    inputs, results = saved[:7], list(saved[7:])
+    d_outputs = [torch.zeros_like(results[i]) if upstream[i] is None else upstream[i] for i in range(2)]
+    gradients = _co_attention_backward(*d_outputs, *inputs, results, ctx.softmax)  # type: ignore[call-arg, arg-type]
+    return *gradients[:3], None, *gradients[3:], None, None
+
+
+torch.library.register_autograd(_co_attention, _backward, setup_context=_save)  # type: ignore[arg-type]

@@ -1,14 +1,14 @@
 """Conditional self-attention (eq. 5-7): Transformer layers over segments, gated by the article."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs
+from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
 from fastdims.ops.masks import length_mask
 
 _LARGEST_KERNEL_HEAD = 128
@@ -66,6 +66,8 @@ def conditional_self_attention(
     x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
         x, condition, gate_weight, gate_bias, *(weight for layer in layers for weight in layer)
     )
+    if uses_kernels(x) and x.numel() and x.shape[2] // heads <= _LARGEST_KERNEL_HEAD:
+        return _conditional_self_attention(x, condition, lengths, gate_weight, gate_bias, weights, heads)[-1]
     return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
 
 
@@ -101,3 +103,72 @@ def _in_pytorch(
         update = F.linear(hidden, layer.reduce_weight, layer.reduce_bias)
         rows = F.layer_norm(update.add_(rows), (size,), layer.norm2_weight, layer.norm2_bias)
     return (rows.view_as(x) * gate).to(x.dtype)
+
+
+def _results_like(x: Tensor, *others: Any) -> list[Tensor]:
+    from fastdims_kernels import self_attention as kernels
+
+    return kernels.new_results(x, *others[-2:])
+
+
+@custom_op(_results_like)
+def _conditional_self_attention(
+    x: Tensor,
+    condition: Tensor,
+    lengths: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    weights: list[Tensor],
+    heads: int,
+) -> list[Tensor]:
+    """What the backward pass needs, and last the output."""
+    from fastdims_kernels import self_attention as kernels
+
+    return kernels.forward(x, condition, lengths, gate_weight, gate_bias, weights, heads)
+
+
+def _gradients_like(_: Tensor, x: Tensor, condition: Tensor, *others: Any) -> list[Tensor]:
+    _, gate_weight, gate_bias, weights, _ = others
+    shapes = [tensor.shape for tensor in (x, condition, gate_weight, gate_bias)]
+    for layer in _by_layer(weights):
+        shapes += [*(weight.shape for weight in layer[:8]), torch.Size((4, x.shape[2]))]
+    return [x.new_empty(shape) for shape in shapes]
+
+
+@custom_op(_gradients_like)
+def _conditional_self_attention_backward(
+    d_output: Tensor,
+    x: Tensor,
+    condition: Tensor,
+    lengths: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    weights: list[Tensor],
+    results: list[Tensor],
+) -> list[Tensor]:
+    from fastdims_kernels import self_attention as kernels
+
+    return kernels.backward(d_output, x, condition, lengths, gate_weight, gate_bias, weights, results)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    *tensors, weights, _ = inputs
+    ctx.weight_count = len(weights)
+    # The backward pass never reads the output, which the caller may therefore change in place.
+    ctx.save_for_backward(*tensors, *weights, *output[:-1])
+    ctx.mark_non_differentiable(*output[:-1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
+    saved, end = list(ctx.saved_tensors), 5 + ctx.weight_count
+    d_x, d_condition, d_gate_weight, d_gate_bias, *stacked = _conditional_self_attention_backward(
+        upstream[-1], *saved[:5], saved[5:end], saved[end:]
+    )
+    d_weights = []
+    for start in range(0, len(stacked), 9):
+        d_weights += [*stacked[start : start + 8], *stacked[start + 8].unbind()]
+    return d_x, d_condition, None, d_gate_weight, d_gate_bias, d_weights, None
+
+
+torch.library.register_autograd(_conditional_self_attention, _backward, setup_context=_save)  # type: ignore[arg-type]
