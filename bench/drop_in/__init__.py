@@ -1,0 +1,1 @@
+"""Other repositories' models, for the tests and benchmarks of `fastdims.patch`."""
