@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fastdims.errors import InputError
 from fastdims.files import atomic, write_bytes, write_json
 
 if TYPE_CHECKING:
@@ -12,8 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass
 class Cover:
-    source: Path
-    """The video, or the image where the candidates were images."""
+    source: Path | None
+    """The video, or the image where the candidates were images. None where they were features."""
     index: int
     """The frame's number in the video, or the image's place among the candidates."""
     seconds: float | None
@@ -25,6 +26,8 @@ class Cover:
 
     def image(self) -> "Image":
         """Decodes the cover at full resolution."""
+        if not self.source:
+            raise InputError("a cover that was chosen among precomputed features has no picture")
         return _images([self])[0]
 
 
@@ -55,19 +58,24 @@ class Result:
     """The pieces of the summary, each with the share of its probability that came from copying."""
     attention: Attention | None = field(default=None, repr=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self, relative_to: Path | None = None) -> dict[str, Any]:
+        def shown(path: Path | None) -> str | None:
+            return path and (path.relative_to(relative_to).as_posix() if relative_to else str(path))
+
         covers = [
-            {"path": c.path and str(c.path), "index": c.index, "seconds": c.seconds, "score": c.score}
+            {"path": shown(c.path), "index": c.index, "seconds": c.seconds, "score": c.score}
             for c in self.covers
         ]
         extras = {"notes": self.notes, "alternatives": self.alternatives}
         return {"summary": self.summary, "covers": covers} | {k: v for k, v in extras.items() if v}
 
-    def save_covers(self, folder: Path | str, name: str = "cover") -> list["Image"]:
-        """Writes NAME-1.jpg, NAME-2.jpg, ... at full resolution."""
+    def save_covers(self, folder: Path | str, name: str | None = "cover") -> list["Image"]:
+        """Writes NAME-1.jpg, NAME-2.jpg, ... at full resolution, or with no name VIDEO-frame-INDEX.jpg."""
         images = _images(self.covers)
-        for rank, (cover, image) in enumerate(zip(self.covers, images, strict=True), 1):
-            cover.path = Path(folder, f"{name}-{rank}.jpg")
+        for rank, (cover, image) in enumerate(zip(self.covers, images, strict=False), 1):
+            assert cover.source
+            stem = f"{name}-{rank}" if name else f"{cover.source.stem}-frame-{cover.index}"
+            cover.path = Path(folder, f"{stem}.jpg")
             with atomic(cover.path) as partial:
                 image.save(partial, quality=95)
         return images
@@ -78,15 +86,16 @@ class Result:
 
         page = Path(folder, "summary.html")
         write_bytes(page, render(self, self.save_covers(folder)).encode())
-        write_json(page.with_suffix(".json"), self.to_dict())
+        write_json(page.with_suffix(".json"), self.to_dict(relative_to=Path(folder)))
         return page
 
 
 def _images(covers: list[Cover]) -> list["Image"]:
     from fastdims.data.images import open_image, to_image
 
-    if not covers or covers[0].seconds is None:
-        return [open_image(cover.source) for cover in covers]
+    sources = [cover.source for cover in covers if cover.source]
+    if not sources or covers[0].seconds is None:
+        return [open_image(source) for source in sources]
     from fastdims.video import read_frames
 
-    return [to_image(frame) for frame in read_frames(covers[0].source, [c.index for c in covers]).data]
+    return [to_image(frame) for frame in read_frames(sources[0], [c.index for c in covers]).data]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import typer
 
-from fastdims.cli import corpus, models, summarize
+from fastdims.cli import concepts, corpus, models, summarize
 from fastdims.errors import InputError
 from fastdims.progress import log
 
@@ -29,6 +29,7 @@ for command in (
     models.doctor,
 ):
     app.command()(command)
+app.add_typer(concepts.app, name="concepts")
 
 
 class _Notes(logging.Handler):

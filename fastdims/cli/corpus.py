@@ -57,6 +57,4 @@ def prepare(
                 f"{done.labelled:,} with a cover, {done.skipped:,} skipped."
             )
             if done.cover_similarity is not None:
-                print(
-                    f"Mean cosine between a cover and the frame that stands for it: {done.cover_similarity:.3f}"
-                )
+                print(f"Mean cosine of a cover and its closest frame: {done.cover_similarity:.3f}")

@@ -68,7 +68,7 @@ def summarize(
     if out:
         log.info(f"The page is {result.save(out)}")
     elif video:
-        result.save_covers(".", f"{video.stem}-cover", replace=False)
+        result.save_covers(".", name=None)
     _print(result, as_json)
 
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastdims.data.backbone import Backbone, ImageTextBackbone, load_backbone
+from fastdims.data.backbone import Backbone, ImageTextBackbone
 from fastdims.data.images import read_image
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
@@ -35,17 +34,28 @@ Found = dict[str, Candidates | InputError]
 
 
 class CandidateReader:
+    """`backbone` is called when a picture first needs it. No image may change while a reader lives."""
+
     def __init__(
-        self, settings: FrameSettings, device: torch.device, saved: Path | None = None, *, keep_pixels: bool
+        self,
+        settings: FrameSettings,
+        device: torch.device,
+        backbone: Callable[[], Backbone],
+        keep_pixels: bool,
     ):
-        self.settings, self.device, self.saved, self.keep_pixels = settings, device, saved, keep_pixels
+        self.settings, self.device, self._load_backbone, self.keep_pixels = (
+            settings,
+            device,
+            backbone,
+            keep_pixels,
+        )
         self._size = settings.height, settings.width
         self._batch = 256 if device.type == "cuda" else 10
         self._images: dict[str, Candidates] = {}
 
     @cached_property
     def backbone(self) -> Backbone:
-        return load_backbone(self.settings, self.device, self.saved)
+        return self._load_backbone()
 
     def read(self, rows: Sequence[Row], advance: Callable[[float], None] = lambda share: None) -> Found:
         """Every file that the rows name, once each. `advance` is told each share of the work."""
@@ -142,10 +152,6 @@ class CandidateReader:
             one = next(iter(self._images.values()))
             room = REMEMBERED_BYTES // (1024 + one.features.nbytes + getattr(one.pixels, "nbytes", 0))
             self._images = dict(list(self._images.items())[-room:])
-
-    def forget(self) -> None:
-        """Drops the remembered images, which may since have changed."""
-        self._images.clear()
 
 
 def candidates_of(row: Row, found: Found) -> Candidates:

@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdims.data.tables import column_name, read_records
 from fastdims.data.text import clean
 from fastdims.errors import InputError
+from fastdims.files import read_text
 from fastdims.progress import log
 
 MAX_ARTICLE = 1_000_000
@@ -97,6 +99,22 @@ def check_article(text: str) -> str:
     if not (text := clean(text)):
         raise InputError("the article is empty")
     return text
+
+
+def read_article(path: Path, columns: Mapping[str, str] | None = None) -> str:
+    """From plain text, or from a manifest of one row."""
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson", ".csv", ".tsv"):
+        text = read_text(path)
+        try:
+            return check_article(text)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+    row, *others = islice(read_manifest(path, columns), 2)
+    if isinstance(row, BadRow):
+        raise InputError(f"{path}, row {row.number}: {row.cause}")
+    if others:
+        raise InputError(f"{path}: it holds more than one article; summarise them with --batch")
+    return row.content
 
 
 def report(path: Path, bad_rows: Iterable[BadRow], usable: int, listing: Path | None = None) -> None:

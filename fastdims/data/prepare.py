@@ -127,6 +127,7 @@ class _Job:
             yield row
 
     def encode_frames(self, rank: int, processes: int) -> None:
+        from fastdims.data.backbone import load_backbone
         from fastdims.data.candidates import CandidateReader
         from fastdims.data.frame_shards import write_frame_shard
         from fastdims.pretrained.image_text import is_image_text
@@ -134,7 +135,9 @@ class _Job:
         frames = self.frames
         assert frames
         device, saved = distributed.pick_device(self.recipe.device), self.recipe.saved_backbone
-        reader = CandidateReader(frames, device, saved, keep_pixels=frames.train_backbone)
+        reader = CandidateReader(
+            frames, device, lambda: load_backbone(frames, device, saved), frames.train_backbone
+        )
         method = asdict(frames), _local_weights(frames.backbone)
         reads_text = is_image_text(frames.backbone)
         with progress("Encoding frames", sum(self.text_shards.values())) as advance:

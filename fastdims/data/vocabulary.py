@@ -93,6 +93,11 @@ class Vocabulary:
         both[np.arange(len(both)), source_width + np.minimum(texts.title_length, target_width)] = EOS
         return both[:, :source_width], both[:, source_width:]
 
+    def known_share(self, words: Sequence[str]) -> float:
+        """Of the words that have letters."""
+        known = [word.lower() in self._ids for word in words if word[0].isalpha()]
+        return sum(known) / len(known) if known else 1.0
+
     def decode(self, ids: Iterable[int], article: Sequence[str]) -> list[str]:
         """The words of a summary, with those that only the article has."""
         unknown: dict[str, str] = {}

@@ -13,7 +13,7 @@ def lead(article: str) -> str:
 
 
 def text_rank(article: str, damping: float = 0.85) -> str:
-    """The sentence with the highest PageRank, where shared words link sentences (Mihalcea and Tarau, 2004)."""
+    """The sentence of highest PageRank, where shared words are links (Mihalcea and Tarau, 2004)."""
     sentences = split_sentences(article)[:_MAX_SENTENCES]
     words = [rouge_words(sentence) for sentence in sentences]
     sets = [set(own) for own in words]

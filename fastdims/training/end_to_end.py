@@ -13,8 +13,8 @@ from fastdims.model.dims import DIMS, Losses
 class EndToEnd(DIMS):
     """Takes uint8 frames [B, N, 3, H, W].
 
-    The backbone's weights are held divided by `rate`. An update of Adam has the same size whatever the scale of
-    its gradient, so they move `rate` times as fast as the rest, under one learning rate.
+    The backbone's weights are held divided by `rate`. An update of Adam has the same size whatever the
+    scale of its gradient, so they move `rate` times as fast as the rest, under one learning rate.
     """
 
     def __init__(self, config: DIMSConfig, backbone: Backbone, rate: float):

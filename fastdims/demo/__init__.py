@@ -1,0 +1,66 @@
+"""The whole job in miniature: make a corpus, train on it, and summarise videos that the model never saw."""
+
+import json
+from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
+
+from fastdims.demo.corpus import FRAMES_PER_SHOT, SPLITS, make_corpus
+from fastdims.files import write_bytes
+from fastdims.presets import read_changes
+from fastdims.result import Result
+from fastdims.summarizer import Summarizer
+from fastdims.training.loop import train
+
+SETTINGS = """\
+[frames]
+backbone = "pixels"
+height = 32
+width = 32
+
+[text]
+min_count = 10  # names are rarer, so the model must copy them
+
+[model]
+embedding_size = 64
+hidden_size = 64
+dropout = 0.1
+
+[training]
+epochs = 20
+batch_size = 16
+learning_rate = 0.002
+"""
+
+
+class Shown(NamedTuple):
+    result: Result
+    video: Path
+    page: Path
+    tested: int
+    accuracy: dict[str, float]
+
+
+def run(
+    out: Path, device: str | None = None, overwrite: bool = False, splits: dict[str, int] = SPLITS
+) -> Shown:
+    corpus, model = out / "corpus", out / "model"
+    make_corpus(corpus, splits)
+    if not (config := corpus / "settings.toml").exists():
+        write_bytes(config, SETTINGS.encode())
+    data, settings = (corpus / "train.jsonl", corpus / "valid.jsonl"), read_changes(config, ())
+    train(*data, model, settings, device=device, overwrite=overwrite, keep_finished=True)
+
+    summarizer = Summarizer.from_pretrained(model, device)
+    rows = [json.loads(line) for line in (corpus / "test.jsonl").read_bytes().splitlines()]
+    videos = [corpus / row["video"] for row in rows]
+    results = summarizer([row["content"] for row in rows], videos)
+    pairs = [(row["answers"], result) for row, result in zip(rows, results, strict=True)]
+    accuracy = {
+        "the name, copied from the article": mean(a["name"] in r.summary.split() for a, r in pairs),
+        "the place, which only the video shows": mean(a["place"] in r.summary.split() for a, r in pairs),
+        "the cover, of ten shots": mean(r.covers[0].index // FRAMES_PER_SHOT == a["shot"] for a, r in pairs),
+    }
+    shown = summarizer(rows[0]["content"], videos[0], covers=3, explain=True)
+    write_bytes(out / "result" / "article.txt", rows[0]["content"].encode())
+    return Shown(shown, videos[0], shown.save(out / "result"), len(rows), accuracy)

@@ -1,0 +1,38 @@
+"""A result as one HTML page that needs no other file."""
+
+import base64
+import io
+import re
+from collections.abc import Sequence
+from importlib import resources
+
+import jinja2
+from PIL.Image import Image
+
+from fastdims.result import Result
+
+
+def render(result: Result, covers: Sequence[Image]) -> str:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"data_url": _data_url, "clock": _clock}
+    template = environment.from_string(resources.files("fastdims").joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        result=result,
+        covers=list(zip(result.covers, covers, strict=False)),
+        # Frames were stretched to the backbone's size; the cover has their true shape.
+        frame_shape=f"{covers[0].width} / {covers[0].height}" if covers else "auto",
+        language="zh" if re.search("[\u4e00-\u9fff]{2}", result.summary or result.article) else "en",
+    )
+
+
+def _data_url(image: Image, longest_side: int) -> str:
+    image, file = image.copy(), io.BytesIO()
+    image.thumbnail((longest_side, longest_side))
+    image.save(file, "JPEG", quality=88)
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def _clock(seconds: float) -> str:
+    minutes, hundredths = divmod(round(100 * seconds), 6000)
+    hours = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else minutes
+    return f"{hours}:{hundredths / 100:05.2f}"

@@ -1,0 +1,54 @@
+"""Summarising with pretrained models alone."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+
+from fastdims.data.manifest import Row
+from fastdims.errors import InputError
+from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
+from fastdims.pretrained.image_text import ImageTextModel
+from fastdims.pretrained.matching import match_covers
+from fastdims.pretrained.seq2seq import TextSummarizer
+from fastdims.result import Cover, Result
+from fastdims.summarizer.covers import image_covers, pictures
+
+
+class UntrainedRoute:
+    def __init__(self, summarizer: str | None, image_text_model: str | None, device: torch.device):
+        self.identity = summarizer or DEFAULT_SUMMARIZER, image_text_model or DEFAULT_IMAGE_TEXT_MODEL
+        self.device, self.window = device, 64 if device.type == "cuda" else 8
+        self.writer = TextSummarizer(self.identity[0], device)
+
+    @cached_property
+    def matcher(self) -> ImageTextModel:
+        return ImageTextModel(self.identity[1], self.device)
+
+    def __call__(self, rows: Sequence[Row], covers: int, explain: bool) -> list[Result | InputError]:
+        results: list[Result | InputError] = []
+        for row in rows:
+            try:
+                article = self.writer.checked(row.content, "the article")
+            except InputError as error:
+                results.append(error)
+                continue
+            # A model that cannot load is no fault of this row, so that error ends the call.
+            matcher = self.matcher if covers and (row.video or row.frames) else None
+            try:
+                results.append(Result("", _covers(matcher, row, covers) if matcher else [], article=article))
+            except InputError as error:
+                results.append(error)
+        usable = [result for result in results if isinstance(result, Result)]
+        for result, summary in zip(usable, self.writer([result.article for result in usable]), strict=True):
+            result.summary = summary
+        return results
+
+
+def _covers(matcher: ImageTextModel, row: Row, count: int) -> list[Cover]:
+    if row.video:
+        return match_covers(matcher, row.content, row.video, count)
+    matcher.reader.check(row.content, "the article")
+    return image_covers(
+        row, matcher.embed_images(pictures(row)) @ matcher.embed_texts([row.content])[0], count
+    )
