@@ -1,0 +1,112 @@
+"""CLIP, SigLIP and their relatives: frames and text in one space."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastdims.distributed import pick_device
+from fastdims.errors import InputError
+from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.pretrained.loading import fastest_dtype
+from fastdims.pretrained.passages import passages
+from fastdims.pretrained.towers import OPEN_CLIP_PREFIXES, load_towers
+
+GRID = 7
+"""Finer patch grids are averaged down to this side, CLIP ResNet-50's, to keep cached features small."""
+
+
+class Encoded(NamedTuple):
+    pooled: Tensor
+    """[N, D]: the pretrained embedding, not normalised."""
+    tokens: Tensor
+    """[N, L, C]: what it was pooled from."""
+    lengths: Tensor
+    """int64 [N]: how many of the tokens are real."""
+
+
+class ImageTextModel(nn.Module):
+    """A transformers model by hub name or folder, or an open_clip one as `hf-hub:NAME` or `local-dir:PATH`.
+
+    Frames are uint8 RGB [3, H, W] of any size, in a list or stacked. The model's preprocessing is applied.
+    """
+
+    def __init__(
+        self,
+        name: str = DEFAULT_IMAGE_TEXT_MODEL,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.name, self.device = name, pick_device(device)
+        self.towers = load_towers(name, dtype or fastest_dtype(self.device))
+        self.reader = self.towers.reader
+        self.to(self.device).eval().requires_grad_(False)
+        self.batch_size = 8 if self.device.type == "cpu" else 128
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    @cached_property
+    def size(self) -> int:
+        """Of an embedding."""
+        return self.embed_texts([""]).shape[1]
+
+    @property
+    def logit_scale(self) -> float:
+        """What the model multiplied cosines by in its own training."""
+        return self.towers.model.logit_scale.float().exp().item()
+
+    @property
+    def image_side(self) -> int:
+        """Frames with a longer short side are scaled down, so there is no need to decode them larger."""
+        return self.towers.image_side
+
+    def encode_images(self, frames: Sequence[Tensor] | Tensor) -> Encoded:
+        """One batch, with gradients if the weights want them."""
+        pooled, grid = self.towers.images(self.towers.pixels(list(frames)).to(self.device, self.dtype))
+        if grid.shape[-1] > GRID:
+            grid = F.adaptive_avg_pool2d(grid, GRID)
+        tokens = grid.flatten(2).mT
+        return Encoded(pooled, tokens, torch.full((len(tokens),), tokens.shape[1], device=self.device))
+
+    def encode_texts(self, texts: Sequence[str]) -> Encoded:
+        """One batch of sentences, each of which must fit the encoder."""
+        lengths = [self.reader.count(text) for text in texts]
+        if (longest := max(lengths)) > (limit := self.towers.text_limit):
+            start = texts[lengths.index(longest)][:40]
+            raise InputError(f"{self.name} reads {limit} tokens at once, and {start!r}... has {longest}")
+        pooled, tokens = self.towers.texts(list(texts), self.device)
+        with_marks = (torch.tensor(lengths, device=self.device) + 2).clamp(max=tokens.shape[1])
+        return Encoded(pooled, tokens[:, : longest + 2], with_marks)
+
+    @torch.no_grad()
+    def embed_images(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
+        """Unit vectors, float32 [N, D], on the model's device."""
+        starts = range(0, len(frames), self.batch_size)
+        pooled = [self.encode_images(frames[start : start + self.batch_size]).pooled for start in starts]
+        return F.normalize(torch.cat(pooled).float(), dim=-1)
+
+    @torch.no_grad()
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """Unit vectors, float32 [N, D]. A text too long for the encoder is the mean of all its passages."""
+        split = [passages(text, self.reader.count, self.towers.text_limit) or [""] for text in texts]
+        parts = iter([part for text in split for part in text])
+        pooled = []
+        while batch := list(islice(parts, 4 * self.batch_size)):
+            pooled.append(self.encode_texts(batch).pooled)
+        by_text = F.normalize(torch.cat(pooled).float(), dim=-1).split([len(text) for text in split])
+        return F.normalize(torch.stack([vectors.sum(0) for vectors in by_text]), dim=-1)
+
+
+def is_image_text(name: str) -> bool:
+    """Tells these models' names from timm's, which have no owner or start with `hf-hub:` or `timm/`."""
+    if name.startswith(OPEN_CLIP_PREFIXES):
+        return "clip" in name.lower() or Path(name.partition(":")[2], "open_clip_config.json").is_file()
+    return Path(name).is_dir() or ("/" in name and not name.startswith("timm/"))

@@ -1,0 +1,76 @@
+"""Refuses text that a model cannot read: it would answer all the same, with nonsense."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any, Self
+
+from fastdims.errors import InputError
+from fastdims.pretrained.loading import optional
+
+ENGLISH_VOCABULARIES = {
+    ("bart", 50265),
+    ("led", 50265),
+    ("pegasus", 96103),
+    ("t5", 32100),
+    ("clip", 49408),
+    ("siglip", 32000),
+}
+"""Model type and vocabulary size. They also identify distilled and fine-tuned copies, under any name."""
+
+# In odds against English. Of 3,900 YouCook2 steps the most foreign-looking has 87 ("add dal makhni masala
+# and mix"), and one short sentence of Dutch has 450.
+_FOREIGN_ODDS = 200
+_UNREADABLE_SHARE = 0.2
+_ADVICE = (
+    "name models that can (such as --summarizer csebuetnlp/mT5_multilingual_XLSum and --image-text-model "
+    "google/siglip2-base-patch16-224), or train a model for the language with `fastdims train`"
+)
+
+
+@dataclass
+class Reader:
+    """How a model reads text."""
+
+    name: str
+    tokenize: Callable[[str], list[int]]
+    """All of a text, without start and end marks."""
+    english_only: bool
+    unknown_id: int | None = None
+
+    @classmethod
+    def of(cls, name: str, model_type: str, tokenizer: Any) -> Self:
+        tokenize = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        return cls(
+            name, tokenize, (model_type, len(tokenizer)) in ENGLISH_VOCABULARIES, tokenizer.unk_token_id
+        )
+
+    def count(self, text: str) -> int:
+        return len(self.tokenize(text))
+
+    def check(self, text: str, what: str = "the text") -> None:
+        """Raises InputError, which says what to use instead, unless the model can read `text`."""
+        if self.english_only and (language := foreign_language(text)):
+            raise InputError(
+                f"{what} is not in English ({language}), and {self.name} reads nothing else: {_ADVICE}"
+            )
+        ids = self.tokenize(text)
+        if sum(token == self.unknown_id for token in ids) > _UNREADABLE_SHARE * len(ids):
+            raise InputError(f"{self.name} has no tokens for much of {what}, so cannot read it: {_ADVICE}")
+
+
+def foreign_language(text: str) -> str | None:
+    """The ISO 639 code of a text that is clearly not English."""
+    letters = [character for character in text if character.isalpha()]
+    other_scripts = "".join(letter for letter in letters if letter > "\u036f")
+    if len(other_scripts) > _UNREADABLE_SHARE * len(letters):  # English beside it would hide it
+        return _identifier().classify(other_scripts)[0]
+    chances = dict(_identifier().rank(text))
+    likeliest = max(chances, key=chances.__getitem__)
+    return likeliest if chances[likeliest] > _FOREIGN_ODDS * chances["en"] else None
+
+
+@cache
+def _identifier() -> Any:
+    langid = optional("py3langid.langid")
+    return langid.LanguageIdentifier.from_model_file(langid.MODEL_FILE, norm_probs=True)

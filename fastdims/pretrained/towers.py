@@ -1,0 +1,123 @@
+"""One interface over the image-text models of transformers and of open_clip."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.utils.rnn import pad_sequence
+
+from fastdims.errors import InputError
+from fastdims.pretrained.language import Reader
+from fastdims.pretrained.loading import load_whole, loading, optional
+
+OPEN_CLIP_PREFIXES = ("hf-hub:", "local-dir:")
+
+
+class Towers(nn.Module):
+    """Both encoders return their pooled, projected embedding and the tokens that it was pooled from."""
+
+    model: Any
+    reader: Reader
+    text_limit: int
+    """In tokens, without the start and end marks."""
+    image_side: int
+
+    def pixels(self, frames: Sequence[Tensor]) -> Tensor:
+        raise NotImplementedError
+
+    def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, D] and the patch grid [N, C, H, W]."""
+        raise NotImplementedError
+
+    def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        """[N, D] and [N, L, C]."""
+        raise NotImplementedError
+
+
+class TransformersTowers(Towers):
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        transformers = optional("transformers")
+        self.model = load_whole(transformers.AutoModel, name, dtype)
+        if not all(hasattr(self.model, part) for part in ("get_image_features", "get_text_features")):
+            raise InputError(f"{name} is not an image-text model such as CLIP or SigLIP")
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self.processor = transformers.AutoImageProcessor.from_pretrained(name)
+        config = self.model.config
+        self.reader = Reader.of(name, config.model_type, self.tokenizer)
+        self.context = config.text_config.max_position_embeddings
+        self.text_limit = self.context - self.tokenizer.num_special_tokens_to_add()
+        self.image_side = config.vision_config.image_size
+
+    def pixels(self, frames: Sequence[Tensor]) -> Tensor:
+        options = {"return_tensors": "pt", "input_data_format": "channels_first"}
+        return self.processor(images=list(frames), **options).pixel_values
+
+    def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        output = self.model.get_image_features(pixel_values=pixels)
+        side = math.isqrt(output.last_hidden_state.shape[1])
+        patches = output.last_hidden_state[:, -side * side :]  # after any class token
+        return output.pooler_output, patches.mT.unflatten(2, (side, side))
+
+    def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        if self.model.config.model_type.startswith(
+            "siglip"
+        ):  # trained on unmasked padding, and pooled at its end
+            encoded = self.tokenizer(
+                texts, padding="max_length", max_length=self.context, return_tensors="pt"
+            )
+            encoded.pop("attention_mask", None)
+        else:
+            encoded = self.tokenizer(texts, padding=True, return_tensors="pt")
+        output = self.model.get_text_features(**encoded.to(device))
+        return output.pooler_output, output.last_hidden_state
+
+
+class OpenClipTowers(Towers):
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        open_clip = optional("open_clip")
+        model, self.transform = open_clip.create_model_from_pretrained(name)
+        self.model = model.to(dtype, memory_format=torch.channels_last)
+        self.tokenizer = open_clip.get_tokenizer(name)
+        if not (isinstance(model, open_clip.CLIP) and isinstance(self.tokenizer, open_clip.SimpleTokenizer)):
+            raise InputError(
+                f"{name} does not have CLIP's text encoder: name its transformers version instead"
+            )
+        self.reader = Reader(name, self.tokenizer.encode, english_only=True)
+        self.text_limit = model.context_length - 2
+        self.image_side = max(model.visual.image_size)
+
+    def pixels(self, frames: Sequence[Tensor]) -> Tensor:
+        to_picture = optional("torchvision.transforms.functional").to_pil_image
+        return torch.stack([self.transform(to_picture(frame.cpu())) for frame in frames])
+
+    def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        output = self.model.visual.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
+        return output["image_features"], output["image_intermediates"][0]
+
+    def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
+        start, end = self.tokenizer.sot_token_id, self.tokenizer.eot_token_id
+        rows = [torch.tensor([start, *self.reader.tokenize(text), end]) for text in texts]
+        ids = pad_sequence(rows, batch_first=True).to(device)
+        # The encoder is causal, so the padding up to its 77 positions changes nothing and is left out.
+        length = ids.shape[1]
+        shortened = {
+            "model.positional_embedding": self.model.positional_embedding[:length],
+            "model.attn_mask": self.model.attn_mask[:length, :length],
+        }
+        output = functional_call(self, shortened, ids)
+        return output["text_features"], output["text_intermediates"][0]
+
+    def forward(self, ids: Tensor) -> dict[str, Any]:
+        options = {"text_indices": 1, "normalize": False, "normalize_intermediates": True}
+        return self.model.forward_intermediates(text=ids, **options)
+
+
+def load_towers(name: str, dtype: torch.dtype) -> Towers:
+    with loading(name, "an image-text model"):
+        return (OpenClipTowers if name.startswith(OPEN_CLIP_PREFIXES) else TransformersTowers)(name, dtype)

@@ -1,0 +1,79 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastdims.errors import InputError
+from fastdims.pretrained.passages import passages
+from fastdims.pretrained.seq2seq import (
+    MAX_CHARACTERS,
+    SPAN,
+    Decoding,
+    TextSummarizer,
+    _without_unfinished_sentence,
+)
+from tests.pretrained.tiny import BART_CONTEXT, prose
+
+
+@pytest.fixture
+def summarizer(bart, device):
+    return TextSummarizer(bart, device, dtype=torch.float32)
+
+
+@given(st.text("ab .!\n好。", max_size=300), st.integers(1, 40))
+def test_passages_fit_and_lose_nothing(text, limit):
+    parts = passages(text, len, limit)
+    assert all(0 < len(part) <= limit for part in parts)
+    assert "".join("".join(parts).split()) == "".join(text.split())
+
+
+def test_passages_are_even_and_end_between_sentences():
+    parts = passages(prose(10), lambda text: len(text.split()), 54)
+    assert [len(part.split()) for part in parts] == [30, 30]
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_texts_that_fit_get_the_summaries_of_plain_transformers(bart, beams):
+    import transformers
+
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(bart)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bart)
+    texts = [prose(count, seed=count) for count in (8, 6, 7)]
+    rows = [model.generate(**tokenizer(text, return_tensors="pt"), num_beams=beams)[0] for text in texts]
+    expected = tokenizer.batch_decode(rows, skip_special_tokens=True)
+    assert len(set(expected)) > 1
+    assert TextSummarizer(bart, "cpu", Decoding(beams), torch.float32)(texts) == expected
+
+
+@pytest.mark.parametrize("sentences", [20, 100])
+def test_every_token_of_a_long_text_is_encoded_and_the_decoder_stays_bounded(summarizer, sentences):
+    text, encoded, attended = prose(sentences), [], []
+    summarizer.model.get_encoder().register_forward_pre_hook(
+        lambda _, args, kwargs: encoded.extend(kwargs["input_ids"].flatten().tolist()), with_kwargs=True
+    )
+    summarizer.model.get_decoder().register_forward_pre_hook(
+        lambda _, args, kwargs: attended.append(kwargs["encoder_hidden_states"].shape[1]), with_kwargs=True
+    )
+    assert summarizer([text])[0]
+    words = summarizer.reader.tokenize(text)
+    assert sorted([token for token in encoded if token > 2][: len(words)]) == sorted(words)
+    assert BART_CONTEXT < max(attended) <= (SPAN + 1) * BART_CONTEXT
+
+
+def test_a_text_too_short_to_shorten_is_its_own_summary(summarizer):
+    assert summarizer([" The red\nboat. ", ""]) == ["The red boat.", ""]
+
+
+def test_a_sentence_cut_by_the_length_limit_is_dropped():
+    assert _without_unfinished_sentence("It rained. The river rose by") == "It rained."
+    for whole in ('It rained. He said "run."', "The river rose by"):
+        assert _without_unfinished_sentence(whole) == whole
+
+
+def test_bad_requests_are_refused(summarizer, siglip):
+    with pytest.raises(InputError, match="limit of 1,000,000"):
+        summarizer(["a" * (MAX_CHARACTERS + 1)])
+    with pytest.raises(InputError, match="not a sequence-to-sequence model"):
+        TextSummarizer(siglip)
+    with pytest.raises(InputError, match="beams must be at least 1"):
+        Decoding(beams=0)
