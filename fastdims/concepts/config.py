@@ -1,0 +1,60 @@
+"""The settings of Phase I."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.settings import require
+
+FRAMES_PER_SEGMENT = 3
+
+
+@dataclass(frozen=True)
+class ConceptConfig:
+    encoder: str = DEFAULT_IMAGE_TEXT_MODEL
+    pooling: Literal["pretrained", "learned", "resampler"] = "resampler"
+    residual: bool = True
+    """Add the new pooling to the pretrained one, starting from zero. The paper replaces it."""
+    width: int = 256
+    latents: int = 8
+    layers: int = 1
+    dropout: float = 0.2
+
+    batches: Literal["frames", "text", "random"] = "frames"
+    """Whose k-means clusters each batch is drawn across."""
+    clusters: int = 20
+    batch_size: int = 64
+    epochs: int = 8
+    """Of the pooling, on cached features."""
+    learning_rate: float = 5e-5
+    logit_scale: float = 60.0
+    """Multiplies the cosines in the loss of the pooling."""
+    tune_epochs: int = 0
+    """Of the encoders, before they are frozen."""
+    tune_batch_size: int = 20
+    tune_learning_rate: float = 5e-6
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        poolings = ("pretrained", "learned", "resampler")
+        require(self, "pooling", poolings.__contains__, "pretrained, learned or resampler")
+        require(self, "batches", ("frames", "text", "random").__contains__, "frames, text or random")
+        require(self, "width", lambda value: value > 0 and value % 32 == 0, "a multiple of 32")
+        require(self, "latents layers clusters epochs", lambda value: value >= 1, "at least 1")
+        require(self, "batch_size tune_batch_size", lambda value: value >= 2, "at least 2")
+        require(self, "learning_rate logit_scale tune_learning_rate", lambda value: value > 0, "above 0")
+        require(self, "tune_epochs seed", lambda value: value >= 0, "at least 0")
+        require(self, "dropout", lambda value: 0 <= value < 1, "in [0, 1)")
+
+    @classmethod
+    def paper(cls, **changes: Any) -> Self:
+        as_printed: dict[str, Any] = {
+            "encoder": "hf-hub:timm/resnet50_clip.openai",
+            "residual": False,
+            "tune_epochs": 1,
+            "batch_size": 20,
+            "epochs": 5,
+            "learning_rate": 3e-4,
+            "logit_scale": 1 / 0.07,  # where CLIP's own training starts
+        }
+        return cls(**as_printed | changes)

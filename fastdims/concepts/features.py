@@ -1,0 +1,136 @@
+"""Segments' frames and the frozen encoders' outputs, each computed once and kept in a temporary file."""
+
+import math
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastdims.concepts.config import FRAMES_PER_SEGMENT
+from fastdims.concepts.dataset import Video
+from fastdims.concepts.segments import Segment
+from fastdims.data.images import open_image, read_image
+from fastdims.errors import InputError
+from fastdims.pretrained.covers import scaled_size
+from fastdims.pretrained.image_text import Encoded, ImageTextModel
+from fastdims.progress import track
+
+
+class Pairs(NamedTuple):
+    """Segments, and the distinct sentences that describe them."""
+
+    segments: Encoded
+    """With K frames a segment: pooled [N, K, D] and tokens [N, K, L, C]."""
+    sentences: Encoded
+    target: Tensor
+    """int64 [N]: each segment's sentence."""
+
+
+class Examples:
+    """The shown steps of some videos. They are decoded at once, so that a bad file stops the work early."""
+
+    def __init__(self, videos: Sequence[Video], encoder: ImageTextModel) -> None:
+        steps = [step for video in videos for step in video.shown_steps]
+        if not steps:
+            raise InputError("no step has a video or frames")
+        places = {text: place for place, text in enumerate(dict.fromkeys(step.sentence for step in steps))}
+        self.sentences = list(places)
+        self.target = torch.tensor([places[step.sentence] for step in steps])
+        encoder.reader.check(" ".join(self.sentences[:1000]), "the text of the steps")
+        self._count = max(len(step.frames) or FRAMES_PER_SEGMENT for step in steps)
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._stored: list[tuple[int, torch.Size]] = []
+        for video in track(videos, "Reading frames"):
+            for frames in _step_frames(video, encoder.image_side):
+                self._stored.append((self._file.tell(), frames.shape))
+                self._file.write(frames.numpy().tobytes())
+
+    def frames(self, row: int) -> Tensor:
+        """uint8 [K, 3, H, W]. A step with fewer images than the others repeats its last."""
+        start, shape = self._stored[row]
+        self._file.seek(start)
+        frames = torch.frombuffer(bytearray(self._file.read(shape.numel())), dtype=torch.uint8).view(shape)
+        return frames[torch.arange(self._count).clamp(max=len(frames) - 1)]
+
+    def encode(self, encoder: ImageTextModel) -> Pairs:
+        sentences = encode_sentences(encoder, self.sentences)
+        count = len(self.target)
+        return Pairs(encode_segments(encoder, map(self.frames, range(count)), count), sentences, self.target)
+
+
+def middle_frames(video: Path | str, segments: Sequence[Segment], short_side: int) -> Iterator[Tensor]:
+    """uint8 [3, 3, H, W] for each segment (section 3.1)."""
+    from fastdims.video import SegmentMiddles, probe, read_frames
+
+    info = probe(video)
+    if (last := max(start for start, _ in segments)) >= info.duration:
+        raise InputError(f"{video}: lasts {info.duration:g} s, so no segment can start at {last:g} s")
+    size = scaled_size(info.height, info.width, short_side)
+    for start in range(0, len(segments), 128):
+        sampler = SegmentMiddles(segments[start : start + 128], FRAMES_PER_SEGMENT)
+        yield from read_frames(video, sampler, size=size).data.split(FRAMES_PER_SEGMENT)
+
+
+def _step_frames(video: Video, short_side: int) -> Iterator[Tensor]:
+    in_video = [step.segment for step in video.steps if not step.frames]
+    decoded = middle_frames(video.path, in_video, short_side) if video.path and in_video else iter(())
+    for step in video.shown_steps:
+        if step.frames:
+            width, height = open_image(step.frames[0]).size
+            yield torch.stack(
+                [read_image(path, scaled_size(height, width, short_side)) for path in step.frames]
+            )
+        else:
+            yield next(decoded)
+
+
+def take(encoded: Encoded, rows: Tensor | slice, device: torch.device | str = "cpu") -> Encoded:
+    return Encoded._make(field[rows].to(device) for field in encoded)
+
+
+def encode_batch(encoder: ImageTextModel, segments: Sequence[Tensor]) -> Encoded:
+    """Segments of K uint8 frames each, [K, 3, H, W]."""
+    pooled, tokens, lengths = encoder.encode_images([frame for frames in segments for frame in frames])
+    shape = len(segments), -1
+    return Encoded(pooled.unflatten(0, shape), tokens.unflatten(0, shape), lengths.view(shape).sum(1))
+
+
+@torch.no_grad()
+def encode_segments(encoder: ImageTextModel, segments: Iterable[Tensor], count: int) -> Encoded:
+    remaining, start, stored = track(segments, "Encoding frames", count), 0, None
+    while batch := list(islice(remaining, encoder.batch_size // 2)):
+        encoded = encode_batch(encoder, batch)
+        stored = stored or Encoded._make(_on_disk((count, *field.shape[1:]), field) for field in encoded)
+        for whole, part in zip(stored, encoded, strict=True):
+            whole[start : start + len(batch)] = part
+        start += len(batch)
+    assert stored and start == count
+    return stored
+
+
+@torch.no_grad()
+def encode_sentences(encoder: ImageTextModel, sentences: Sequence[str]) -> Encoded:
+    """Batched by length, longest first, so that the first batch gives the size of all."""
+    order = torch.tensor([encoder.reader.count(text) for text in sentences]).argsort(descending=True)
+    stored = None
+    for rows in track(order.split(4 * encoder.batch_size), "Encoding sentences"):
+        encoded = encoder.encode_texts([sentences[row] for row in rows.tolist()])
+        stored = stored or Encoded._make(_on_disk((len(order), *field.shape[1:]), field) for field in encoded)
+        stored.pooled[rows], stored.lengths[rows] = encoded.pooled.cpu(), encoded.lengths.cpu()
+        stored.tokens[rows, : encoded.tokens.shape[1]] = encoded.tokens.cpu()
+    assert stored
+    return stored
+
+
+def _on_disk(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """Zeros. The tokens of all of YouCook2 take 6 GB."""
+    with tempfile.TemporaryFile() as file:
+        mapped = np.memmap(file, mode="w+", shape=math.prod(shape) * like.element_size())
+    return torch.from_numpy(mapped).view(like.dtype).view(shape)

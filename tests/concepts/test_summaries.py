@@ -1,0 +1,158 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+from fastdims.cli import main
+from fastdims.concepts import ConceptSummarizer, fine_tune
+from fastdims.concepts.evaluation import rouge_report, summary_inputs, unseen_concepts
+from fastdims.errors import InputError
+from fastdims.pretrained.seq2seq import SPAN, TextSummarizer
+from tests.concepts.corpus import SAID, SENTENCES, shot
+from tests.pretrained.tiny import BART_CONTEXT, as_frames, prose
+
+SEEN = [SENTENCES[colour] for colour in ("blue", "red", "green")]
+
+
+@pytest.fixture
+def pipeline(model, bart):
+    return ConceptSummarizer(model, TextSummarizer(bart, dtype=torch.float32), top=1)
+
+
+@pytest.fixture
+def encoded(pipeline, monkeypatch):
+    """The texts that reach the summariser's encoder."""
+    texts, encode = [], pipeline.summarizer.encode
+    monkeypatch.setattr(pipeline.summarizer, "encode", lambda text: texts.append(text) or encode(text))
+    return texts
+
+
+def test_a_video_alone_gives_its_shots_concepts_and_subtitles_to_the_summariser(pipeline, encoded, subtitled):
+    result = pipeline(subtitled)
+    assert encoded == ["Blue river. A red wall. The green door opens. " + " ".join(SAID)]
+    assert [segment for segment, _ in result.segments] == [(0, 2), (2, 4), (4, 6)]
+    assert result.summary == pipeline.summarizer(encoded[:1])[0]
+
+
+def test_a_silent_video_is_summarised_by_its_concepts(pipeline, corpus):
+    result = pipeline(corpus / "videos/101/v0.mp4", segments=[(4, 6), (0, 1), (1, 2)])
+    assert result.summary == "A red wall. Blue river."
+    assert "no transcript" in result.notes[0]
+
+
+def test_a_stream_encodes_each_segment_once_and_decodes_over_all(pipeline, encoded, subtitled):
+    results = list(pipeline.stream(subtitled))
+    assert encoded == [f"{seen.capitalize()}. {said}" for seen, said in zip(SEEN, SAID, strict=True)]
+    assert [(len(result.segments), result.finished) for result in results] == [
+        (1, False),
+        (2, False),
+        (3, True),
+    ]
+    from_scratch = torch.cat([pipeline.summarizer.encode(text) for text in encoded[:3]])
+    assert results[-1].summary == pipeline.summarizer.decode(from_scratch)
+
+
+def test_an_endless_stream_folds_the_past_into_its_summary(pipeline, encoded, monkeypatch):
+    sizes, decode = [], pipeline.summarizer.decode
+    monkeypatch.setattr(
+        pipeline.summarizer, "decode", lambda states: sizes.append(len(states)) or decode(states)
+    )
+    so_far, texts = pipeline.incremental(), [prose(8, seed) for seed in range(9)]
+    summaries = [so_far.add(transcript=text) for text in texts]
+    assert max(sizes) <= SPAN * BART_CONTEXT
+    assert [text for text in encoded if text not in summaries] == texts
+
+
+def test_a_refused_segment_leaves_the_stream_as_it_was(pipeline):
+    so_far = pipeline.incremental()
+    assert (
+        so_far.add(as_frames([shot("blue", 0)] * 2 + [shot("red", 0)] * 3 + [shot("blue", 0)] * 2))
+        == "A red wall."
+    )
+    with pytest.raises(InputError, match="uint8"):
+        so_far.add(torch.zeros(3, 3, 8, 8), "the boat")
+    assert (so_far.add(), len(so_far.concepts)) == ("A red wall.", 2)
+
+
+def test_no_condition_sees_a_sentence_that_only_the_scored_video_has(pipeline, videos):
+    video = videos["validation"][0]
+    video = replace(video, steps=[replace(step, sentence="add salt") for step in video.steps])
+    inputs, references = summary_inputs(pipeline, [video])
+    prompts = {condition: texts[0].removesuffix(video.spoken()) for condition, texts in inputs.items()}
+    assert references == ["Add salt."]
+    assert (prompts["none"], prompts["predicted"]) == ("", "Blue river. A yellow light. A red wall. ")
+    assert prompts["random"].count(".") == 3
+    assert "salt" not in prompts["random"]
+    [of_training_video] = unseen_concepts(pipeline.model, videos["training"][:1], 1)
+    assert {concept.text for step in of_training_video for concept in step} == {SENTENCES["yellow"]}
+
+
+def test_the_report_holds_precision_recall_and_paired_gains():
+    report = rouge_report(
+        ["a b c d"] * 2, {"none": ["a b"] * 2, "predicted": ["a b c d"] * 2, "random": ["e"] * 2}
+    )
+    assert report["none"]["rouge1"] == pytest.approx({"precision": 1, "recall": 0.5, "f1": 2 / 3})
+    assert report["gain_over_none"]["mean"] == pytest.approx(1 / 3)
+    assert report["gain_over_random"]["interval"] == [1, 1]
+
+
+def test_fine_tuning_makes_the_references_likelier(model, videos, bart, tmp_path):
+    def loss(name):
+        summarizer, video = TextSummarizer(name, "cpu", dtype=torch.float32), videos["validation"][0]
+        labels = summarizer.tokenizer(video.reference, return_tensors="pt").input_ids
+        return summarizer.model(
+            **summarizer.decoder_inputs([summarizer.encode(video.spoken())]), labels=labels
+        ).loss
+
+    fine_tune(bart, model, videos["training"], tmp_path / "tuned", epochs=8, learning_rate=1e-2)
+    assert loss(str(tmp_path / "tuned")) < 0.6 * loss(bart)
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments, code=0):
+        with pytest.raises(SystemExit) as stop:
+            main([*map(str, arguments)])
+        output = capsys.readouterr()
+        assert stop.value.code == code, output.err
+        return output.err if code else output.out
+
+    return command
+
+
+def test_the_commands_train_evaluate_and_summarise(run, corpus, siglip, bart, subtitled, tmp_path):
+    data, model = [corpus / "annotations.json", "--videos", corpus / "videos"], tmp_path / "model"
+    training = ["concepts", "train", *data, "--out", model, "--image-text-model", siglip, "--epochs", 1]
+    assert "4 concepts" in run(*training, "--fine-tune", bart)
+    assert "already holds a model" in run(*training, code=1)
+
+    report = json.loads(run("concepts", "evaluate", model, *data, "--json"))
+    assert (report["concepts"]["segments"], report["summaries"]["videos"]) == (6, 2)
+    assert "predicted over random" in run("concepts", "evaluate", model, *data, "--limit", 1)
+
+    options = ["--segments", "0-2,2-6", "--incremental", "--covers", 2, "--out", tmp_path / "out", "--json"]
+    first, last = map(
+        json.loads, run("concepts", "summarize", subtitled, "--model", model, *options).splitlines()
+    )
+    assert (first["finished"], [segment["end"] for segment in last["segments"]]) == (False, [2, 6])
+    assert [Image.open(cover["path"]).size for cover in last["covers"]] == [(64, 36)] * 2
+
+    run(*training, "--overwrite")
+    assert not (model / "summarizer").exists()
+
+
+def test_the_commands_that_need_no_training(run, siglip, bart, subtitled, tmp_path):
+    (tmp_path / "own.txt").write_text("the boat\n")
+    (tmp_path / "article.txt").write_text(prose(30))
+    models = ["--image-text-model", siglip, "--summarizer", bart]
+    assert "4.0 to 6.0 s, the boat" in run(
+        "concepts", "summarize", subtitled, "--concepts", tmp_path / "own.txt", *models
+    )
+    assert "--concepts FILE" in run("concepts", "summarize", subtitled, code=1)
+
+    options = ["--article", tmp_path / "article.txt", "--covers", 3, "--out", tmp_path, "--json"]
+    result = json.loads(run("summarize", subtitled, *options, *models))
+    assert result["summary"] == TextSummarizer(bart)([prose(30)])[0]
+    assert sorted(cover["seconds"] // 2 for cover in result["covers"]) == [0, 1, 2]
