@@ -52,6 +52,8 @@ class Workload:
         return Batch(source, source_length, target, features, torch.full_like(cover, self.frames), cover)
 
 
+CONTENDERS = ["fastdims", "eager", "compiled"]
+OP_CONTENDERS = [*CONTENDERS, "graphed"]
 WORKLOADS = {
     "paper": Workload(),
     "batch256": Workload(rows=256),

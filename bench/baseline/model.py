@@ -97,6 +97,14 @@ class TextbookDIMS(nn.Module):
             self.selector = Selector(config)
         if config.summary:
             self.decoder = Decoder(config)
+        self.pointer_loss = pointer_generator_loss
+
+    def compile_parts(self) -> "TextbookDIMS":
+        """Compiling the decoder's step once takes seconds, where unrolling its loop takes many minutes."""
+        self.encode = torch.compile(self.encode, dynamic=False)
+        self.decoder.step = torch.compile(self.decoder.step, dynamic=False)
+        self.pointer_loss = torch.compile(pointer_generator_loss, dynamic=False)
+        return self
 
     def embed(self, ids: Tensor) -> Tensor:
         return self.dropout(self.embedding(ids.where(ids < self.config.vocab_size, UNK)))
@@ -166,7 +174,7 @@ class TextbookDIMS(nn.Module):
             batch.source,
         )
         smoothing = self.config.label_smoothing
-        loss = pointer_generator_loss(
+        loss = self.pointer_loss(
             *inputs, batch.target, ignore_index=PAD, reduction="sum", label_smoothing=smoothing
         )
         if self.config.coverage_weight:

@@ -64,7 +64,7 @@ def _library_bilstm(x: Tensor, lengths: Tensor, weights: Sequence[Tensor]) -> tu
         weights = _in_cudnn_order(weights)
 
     start = x.new_zeros(2, batch, hidden_size)
-    with torch.autocast(x.device.type, enabled=False):  # which would make cuDNN's inputs fp16
+    with torch.autocast("cuda", enabled=False):  # which would make cuDNN's inputs fp16
         output, hidden, cell = torch.lstm(
             marked, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), True, True
         )

@@ -1,0 +1,106 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench import measure as measuring
+from bench.workloads import WORKLOADS
+from fastdims.model.graphs import default_precision
+
+SECONDS_A_CASE = 1.5
+
+
+def pytest_runtest_setup(item):
+    contender = getattr(item, "callspec", None) and item.callspec.params.get("contender")
+    if not torch.cuda.is_available():
+        if item.get_closest_marker("cuda") or contender == "graphed":
+            pytest.skip("needs a GPU")
+        if contender == "compiled" and not item.config.getoption("--compiled"):
+            pytest.skip("on the CPU, needs --compiled")
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def dtype(device):
+    return default_precision(device)
+
+
+@pytest.fixture(scope="session")
+def tiny(request):
+    return request.config.getoption("--tiny")
+
+
+@pytest.fixture(params=WORKLOADS)
+def workload(request, tiny):
+    full = WORKLOADS[request.param]
+    if not tiny:
+        return full
+    config = replace(full.config, vocab_size=200, embedding_size=16, hidden_size=16, frame_feature_size=8)
+    return replace(full, rows=2, source=8, target=4, config=config)
+
+
+@pytest.fixture(scope="session")
+def ceilings(device, dtype):
+    return measuring.ceilings(device, dtype)
+
+
+@pytest.fixture
+def measure(benchmark, request, device, dtype, tiny, ceilings):
+    """`measure(job, work)` times a job. A test's `contender` parameter names who does it, and the rest the case.
+
+    The contenders are fastdims, eager (the baseline), compiled (the baseline under torch.compile, and on a GPU as
+    a CUDA graph), graphed (our op as a CUDA graph), and other libraries by name.
+    """
+    contender = request.node.callspec.params["contender"]
+    shape = " ".join(part for part in request.node.callspec.id.split("-") if part != contender)
+    benchmark.group = case = (
+        f"{request.node.originalname.removeprefix('test_').replace('_', ' ')}: {shape}".strip(": ")
+    )
+
+    def run(job, work=None):
+        # A graph allocates while it is captured; on the CPU a first call also loads libraries.
+        if device.type == "cpu":
+            job()
+        peak = measuring.peak_memory(job, device)
+        if device.type == "cuda":
+            measuring.waited(job, device, 2)
+        once = measuring.seconds(job, device)
+        calls = 1 if tiny or once > 2e-3 else 10  # so that waiting for a GPU is not what is timed
+        rounds = 1 if tiny else max(3, min(50, int(SECONDS_A_CASE / once / calls)))
+        benchmark.pedantic(measuring.waited, (job, device, calls), rounds=rounds)
+        if benchmark.disabled:
+            return
+        result = {"seconds": benchmark.stats["median"] / calls, "spread": benchmark.stats["iqr"] / calls}
+        result |= {"peak_bytes": peak, "floor_seconds": work and work.floor(ceilings)}
+        benchmark.extra_info |= result | {"calls_a_round": calls}
+        if path := request.config.getoption("--results"):  # at once, so that a run that is cut short keeps it
+            cases = json.loads(path.read_text())["cases"] if path.exists() else {}
+            cases.setdefault(case, {})[contender] = {k: v and float(f"{v:.4g}") for k, v in result.items()}
+            saved = measuring.machine(device, dtype) | {"ceilings": ceilings, "cases": cases}
+            path.write_text(json.dumps(saved, indent=1) + "\n")
+
+    return run
+
+
+@pytest.fixture
+def contend(measure, request):
+    """`contend(ours, textbook, make_job, work)` times `make_job(function)` for this test's contender."""
+    contender = request.node.callspec.params["contender"]
+
+    def run(ours, textbook, make_job, work=None):
+        function = ours if contender in ("fastdims", "graphed") else textbook
+        job = make_job(torch.compile(function, dynamic=False) if contender == "compiled" else function)
+        measure(measuring.graphed(job) if contender in ("graphed", "compiled") else job, work)
+
+    return run
