@@ -1,4 +1,4 @@
-"""What a frame's numbers mean as colours, and how HDR and wide-gamut light is fitted to an ordinary screen."""
+"""What a frame's numbers mean as colours, and how HDR and wide gamuts are fitted to an ordinary screen."""
 
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTr
 LEVELS = 4096
 GAMMA = 2.4  # BT.1886
 _REFERENCE_WHITE = 203  # cd/m2 (BT.2408)
-_KNEE = 0.5  # of reference white; darker light is kept as it is
+_KNEE = 0.5  # puts reference white at 3/4 of the screen's, and leaves the rest to highlights
 _BT2020_TO_BT709 = [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
 
 
@@ -43,17 +43,22 @@ def is_full_range(frame: av.VideoFrame) -> bool:
 
 
 class ToneMap(NamedTuple):
-    """Shown light is `gamut @ (light[rgb] * gain[max(rgb)])`. One gain for the three channels keeps the hue."""
+    """From a signal to what an ordinary screen shows. The CUDA kernel reads the same numbers, in this order."""
 
-    light: np.ndarray  # [LEVELS]
-    gain: np.ndarray  # [LEVELS]
-    gamut: np.ndarray  # [3, 3]
+    light: np.ndarray  # [LEVELS], linear; 1 is reference white
+    gamut: np.ndarray  # [3, 3], to BT.709
+    boost: float  # light is multiplied by its luminance to this power
+    knee: float  # light above it is squeezed ever closer to 1, all channels alike so that the hue stays
 
-    def __call__(self, levels: np.ndarray) -> np.ndarray:
-        """From [3, H, W] levels to 8-bit BT.709."""
-        light = self.light.take(levels) * self.gain.take(levels.max(axis=0))
-        shown = np.einsum("ij,jhw->ihw", self.gamut, light).clip(1e-9, 1)
-        return (shown ** np.float32(1 / GAMMA) * 255 + 0.5).astype(np.uint8)
+    def apply(self, levels: np.ndarray) -> np.ndarray:
+        """From [3, H, W] levels to 8 bits."""
+        light = np.einsum("ij,jhw->ihw", self.gamut, self.light.take(levels)).clip(min=1e-9)
+        if self.boost:
+            light *= (0.2126 * light[0] + 0.7152 * light[1] + 0.0722 * light[2]) ** self.boost
+        peak, room = light.max(axis=0), 1 - self.knee
+        over = np.maximum(peak - self.knee, 1e-9)
+        light *= (np.minimum(peak, self.knee) + room * over / (room + over)) / peak
+        return (light ** (1 / GAMMA) * 255 + 0.5).astype(np.uint8)
 
 
 def tone_key(frame: av.VideoFrame) -> tuple[int, bool] | None:
@@ -65,24 +70,16 @@ def tone_key(frame: av.VideoFrame) -> tuple[int, bool] | None:
 
 @cache
 def tone_map(transfer: int, wide_gamut: bool) -> ToneMap:
-    signal = np.linspace(0, 1, LEVELS)
+    signal, boost, knee = np.linspace(0, 1, LEVELS), 0.0, _KNEE
     if transfer == ColorTrc.SMPTE2084:  # PQ (BT.2100, table 4)
         power = signal ** (1 / 78.84375)
         light = (np.maximum(power - 0.8359375, 0) / (18.8515625 - 18.6875 * power)) ** (1 / 0.1593017578125)
-        gain = _roll_off(light, 10_000 * light)
+        light *= 10_000 / _REFERENCE_WHITE
     elif transfer == ColorTrc.ARIB_STD_B67:  # HLG (table 5), on the reference display of 1,000 cd/m2
-        light = np.where(
-            signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
-        )
-        gain = _roll_off(light, 1000 * light**1.2)
+        upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        light, boost = np.where(signal <= 0.5, signal**2 / 3, upper), 0.2
+        light *= (1000 / _REFERENCE_WHITE) ** (1 / (1 + boost))
     else:
-        light, gain = signal**GAMMA, np.ones(LEVELS)
-    gamut = _BT2020_TO_BT709 if wide_gamut else np.eye(3)
-    return ToneMap(*(np.asarray(table, dtype=np.float32) for table in (light, gain, gamut)))
-
-
-def _roll_off(light: np.ndarray, luminance: np.ndarray) -> np.ndarray:
-    """The gain that puts reference white at 3/4 of the screen's, and brighter light ever closer to all of it."""
-    relative = luminance / _REFERENCE_WHITE
-    over = np.maximum(relative - _KNEE, 0) / (1 - _KNEE)
-    return (np.minimum(relative, _KNEE) + (1 - _KNEE) * over / (1 + over)) / np.maximum(light, 1e-12)
+        light, knee = signal**GAMMA, 1.0
+    gamut = np.array(_BT2020_TO_BT709 if wide_gamut else np.eye(3), dtype=np.float32)
+    return ToneMap(light.astype(np.float32), gamut, boost, knee)

@@ -17,8 +17,8 @@ MAX_PIXELS = 8192 * 8192
 # Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw a text
 # file as a video. The audio formats are here so that the error can say what the file is.
 _FORMATS = (
-    "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,h264,hevc,m4v,mpegvideo,obu,"
-    "mp3,wav,flac,aac"
+    "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,"
+    "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac"
 )
 _OPTIONS = {
     "protocol_whitelist": "file",

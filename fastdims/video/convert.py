@@ -66,7 +66,7 @@ def to_rgb(frame: av.VideoFrame, pixel_aspect: float, output: Output) -> np.ndar
     if tone:
         strips = (pixels[:, row : row + _STRIP] for row in range(0, kept[0], _STRIP))
         levels = (np.ascontiguousarray(strip) // (2**16 // LEVELS) for strip in strips)
-        pixels = np.concatenate(list(map(tone_map(*tone), levels)), axis=1)
+        pixels = np.concatenate(list(map(tone_map(*tone).apply, levels)), axis=1)
     if orientation.transposed:
         pixels = pixels.transpose(0, 2, 1)
     return pixels[:, :: -1 if orientation.flip_y else 1, :: -1 if orientation.flip_x else 1]

@@ -2,9 +2,11 @@
 
 import re
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import av
 import numpy as np
@@ -50,8 +52,19 @@ def obstacle(device: torch.device) -> str | None:
         return "the CUDA extension is not built, because nvcc was not found when fastdims was installed"
     if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         return "the GPU is older than sm_80"
-    error = extension().check_device(device.index)
+    with torch.cuda.device(device):
+        error = extension().check_device(device.index)
     return f"the CUDA extension cannot run here: {error}" if error else None
+
+
+@contextmanager
+def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+    """Make a stream and its device current on this thread. None leaves CUDA untouched."""
+    if stream is None:
+        yield
+    else:
+        with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+            yield
 
 
 def nvdec(device: torch.device) -> HWAccel:
@@ -94,9 +107,8 @@ def pixel_format(name: str) -> PixelFormat | None:
 
 @cache
 def _tone_tables(transfer: int, wide_gamut: bool, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate([table.ravel() for table in tone_map(transfer, wide_gamut)])).to(
-        device
-    )
+    numbers = np.concatenate([np.ravel(part) for part in tone_map(transfer, wide_gamut)], dtype=np.float32)
+    return torch.from_numpy(numbers).to(device)
 
 
 class KernelCanvas:
@@ -115,12 +127,12 @@ class KernelCanvas:
         self._bytes = 0
 
     def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
-        with torch.cuda.stream(self._stream):
+        with on_stream(self._stream):
             layout = pixel_format((frame.sw_format or frame.format).name)
             scaled, corner, _, orientation = place(frame, pixel_aspect, self.output.size, self.output.crop)
             if layout is None or frame.width > scaled[1] * extension().MAX_REDUCTION:
                 pixels = self.output.finish(torch.from_numpy(to_rgb(frame, pixel_aspect, self.output).copy()))
-                with self._lock:
+                with self._lock, torch.inference_mode():  # which the caller's thread may be in
                     self._launch()
                     self.data[rows] = pixels
                 return
@@ -145,7 +157,8 @@ class KernelCanvas:
                     self._launch()
 
     def finish(self) -> torch.Tensor:
-        self._launch()
+        with on_stream(self._stream):
+            self._launch()
         return self.data
 
     def _planes(self, frame: av.VideoFrame) -> tuple[torch.Tensor | av.VideoFrame, list[tuple[int, int]]]:
@@ -159,7 +172,9 @@ class KernelCanvas:
         )
         staging = torch.empty(int(offsets[-1]), dtype=torch.uint8, device="cpu", pin_memory=self.data.is_cuda)
         for plane, part in zip(planes, np.split(staging.numpy(), offsets[1:-1]), strict=True):
-            lines = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:: np.sign(plane.line_size)]
+            lines = np.frombuffer(cast(bytes, plane), np.uint8).reshape(plane.height, -1)[
+                :: np.sign(plane.line_size)
+            ]
             part.reshape(plane.height, -1)[:, : lines.shape[1]] = lines
         uploaded = staging.to(self.data.device, non_blocking=True)
         return uploaded, [

@@ -75,7 +75,7 @@ class Decoder:
         """A container's seek is only a hint: the packet is known by its position and size."""
         table = self.packets
         position, size = int(table.positions[start]), int(table.sizes[start])
-        if not table.seekable or position < 0:
+        if not table.seekable or position == UNKNOWN:
             return None
         if self._untouched:
             self._prime(demux(self._container, self._stream))
@@ -84,7 +84,7 @@ class Decoder:
         by_byte = table.format in _SEEK_BY_BYTE
         for number in (start, *earlier[-1:], *earlier[-4:-3]):
             place = int((table.positions if by_byte else table.stamps)[number])
-            if place == UNKNOWN or (by_byte and place < 0):
+            if place == UNKNOWN:
                 continue
             with suppress(av.FFmpegError):
                 self._container.seek(place, stream=self._stream, unsupported_byte_offset=by_byte)

@@ -43,13 +43,16 @@ def mp4_display_offsets(path: Path, track: int, samples: int) -> np.ndarray | No
     return np.repeat(offsets, counts) if (counts >= 0).all() and counts.sum() == samples else None
 
 
-def declared_size(path: Path) -> int:
-    """The least size in bytes that a Matroska or AVI header promises, or 0."""
+def declared_size(path: Path) -> float:
+    """The least size in bytes that a Matroska, AVI or FLV header promises, or 0."""
     with path.open("rb") as file:
-        head = file.read(128)
+        head = file.read(1024)
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         return size if size < 2**32 - 1 else 0
+    if head.startswith(b"FLV"):
+        number = head.partition(b"\x08filesize\x00")[2][:8]
+        return struct.unpack(">d", number)[0] if len(number) == 8 else 0
     before, segment, rest = head.partition(b"\x18\x53\x80\x67")
     if not head.startswith(b"\x1a\x45\xdf\xa3") or not rest or not rest[0]:
         return 0

@@ -50,7 +50,9 @@ class FrameIndex:
     def timeline(self) -> Timeline:
         packets = self.packets
         stamps = packets.stamps[self.order]
-        if _display_order(stamps) is not None:
+        if _display_order(stamps) is None:
+            stamps = packets.decode_stamps[np.sort(self.order)]
+        else:
             stamps = np.sort(stamps)
         known = stamps != UNKNOWN
         steps = np.diff(stamps) * packets.time_base
@@ -86,7 +88,7 @@ def index_frames(source: Source) -> FrameIndex:
         return index
     stop = min(int(packets.keyframes.argmax()) + _HEAD, len(packets))
     with Decoder(packets) as decoder:
-        decoded = [frame.pts for frame in decoder.frames(stop)]
+        decoded = [frame.pts or 0 for frame in decoder.frames(stop)]
     shown = packets.shown.copy()
     shown[:stop] = np.isin(np.arange(stop), decoded)
     if (shown != packets.shown)[max(stop - _HEAD // 4, 0) : stop].any():

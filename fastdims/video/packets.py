@@ -25,13 +25,15 @@ class Packets:
     source: Source
     format: str
     codec: str
-    positions: np.ndarray  # in the file; negative if unknown
+    positions: np.ndarray  # in the file, or UNKNOWN
     sizes: np.ndarray
     stamps: np.ndarray  # display times if stored, else decode times, else UNKNOWN
+    decode_stamps: np.ndarray
     keyframes: np.ndarray  # bool
     shown: np.ndarray  # bool: not cut by an edit list, nor a mere reference for others
     seekable: bool  # decoding can begin elsewhere than at the start
     interlaced: bool
+    pixels: int  # to a frame, by the header; 0 if it does not say
     time_base: float
     rate: float
     duration: float  # 0 unless the header's can be trusted
@@ -48,7 +50,9 @@ def list_packets(source: Source) -> Packets:
         kind, codec = format_of(container), stream.codec_context
         try:
             table = _read_mp4_table(source, container, stream) if kind == "mov" else None
-            positions, sizes, stamps, flags = _scan(source, container, stream) if table is None else table
+            positions, sizes, stamps, decode_stamps, flags = (
+                _scan(source, container, stream) if table is None else table
+            )
         except av.FFmpegError as error:
             raise source.error("the file is truncated or damaged") from error
         if not len(sizes):
@@ -63,10 +67,12 @@ def list_packets(source: Source) -> Packets:
             positions,
             sizes,
             stamps,
+            decode_stamps,
             keyframes=flags & _KEYFRAME != 0,
             shown=flags & _DISCARD == 0,
             seekable=(np.diff(positions[positions >= 0]) >= 0).all() and not (flags & _NEW_PARAMETERS).any(),
             interlaced=codec.field_order > 1,
+            pixels=codec.height * codec.width,
             time_base=time_base,
             rate=float(stream.guessed_rate or 25),
             duration=(stream.duration or 0) * time_base if kind == "mov" else 0,
@@ -81,9 +87,9 @@ def _read_mp4_table(source: Source, container: InputContainer, stream: av.VideoS
     """The same as `_scan`, from the header alone: time does not grow with the file's size."""
     entries = array("q")
     for entry in stream.index_entries:
-        entries.extend((entry.pos, entry.size, entry.timestamp, entry.flags))
-    table = np.array(entries).reshape(-1, 4).T.copy()
-    positions, sizes, stamps, _ = table
+        entries.extend((entry.pos, entry.size, entry.timestamp, entry.timestamp, entry.flags & 3))
+    table = np.array(entries).reshape(-1, 5).T.copy()
+    positions, sizes, stamps, _, _ = table
     if (positions + sizes > source.size).any():
         raise source.error("the file is truncated")
     # An edit list can drop and repeat samples.
@@ -100,21 +106,18 @@ def _read_mp4_table(source: Source, container: InputContainer, stream: av.VideoS
 
 
 def _scan(source: Source, container: InputContainer, stream: av.VideoStream) -> np.ndarray:
-    """Rows of positions, sizes, stamps and flags, from reading the whole file."""
+    """Rows of positions, sizes, stamps, decode stamps and flags, from reading the whole file."""
     kind, codec = format_of(container), stream.codec_context
     timed, is_vp8, extradata = kind not in _UNTIMED_FORMATS, codec.name == "vp8", codec.extradata
     entries, packet = array("q"), None
     for packet in demux(container, stream):
-        stamp = packet.pts if timed else packet.dts
         flags = _KEYFRAME * packet.is_keyframe
         if packet.is_discard or (is_vp8 and not memoryview(packet)[0] & 0x10):  # VP8's show_frame bit
             flags |= _DISCARD
         if kind == "flv" and bytes(packet.get_sidedata("new_extradata")) not in (b"", extradata):
             flags |= _NEW_PARAMETERS  # sent once: a seek would miss them
-        position = packet.pos
-        entries.extend(
-            (-1 if position is None else position, packet.size, UNKNOWN if stamp is None else stamp, flags)
-        )
+        row = packet.pos, packet.size, packet.pts if timed else packet.dts, packet.dts, flags
+        entries.extend([UNKNOWN if value is None else value for value in row])
     if packet is not None and packet.is_corrupt:
         raise source.error("the file is truncated")
-    return np.array(entries).reshape(-1, 4).T.copy()
+    return np.array(entries).reshape(-1, 5).T.copy()

@@ -34,6 +34,7 @@ _DEFAULT_MAX_THREADS = 8  # for one video: each thread holds a decoder's picture
 # A core decodes about 1e9 pixels a second and NVDEC a few times that, but takes some 60 ms to start.
 _NVDEC_MIN_PIXELS = 2e8
 _NVDEC_MAX_THREADS = 2
+_NVDEC_CODECS = ("h264", "hevc", "vp8", "vp9")  # whose standards fix every bit of the picture
 
 
 @dataclass(frozen=True)
@@ -88,8 +89,8 @@ def read_frames(
     """The frames at `indices`, exactly as a sequential decode gives them.
 
     `indices` may repeat and come in any order, or be a sampler. `size` is (height, width), by default that of
-    the first frame as shown. The picture is stretched to it, or with `crop` keeps its shape and loses its edges.
-    The data is uint8, or with a floating `dtype` runs from 0 to 1 and is then normalised by (mean, deviation).
+    the first frame as shown. The picture is stretched to it, or with `crop` keeps its shape and loses its
+    edges. The data is uint8; or with a floating `dtype` runs from 0 to 1, before `normalize=(mean, std)`.
     """
     device, dtype = _resolve(device), dtype or (torch.float32 if normalize else torch.uint8)
     threads = min(torch.get_num_threads(), _DEFAULT_MAX_THREADS) if threads is None else threads
@@ -138,7 +139,7 @@ def read_many(
 
     def read(path: File, indices: Choice) -> Frames | InputError:
         try:
-            with torch.cuda.stream(stream):
+            with cuda.on_stream(stream):
                 return read_frames(path, indices, threads=share, **options)
         except InputError as error:
             return InputError(*error.args)  # without the traceback, which holds the decoder's pictures
@@ -238,10 +239,9 @@ def _decode(
 
 
 def _repays_nvdec(index: FrameIndex, chosen: list[int], threads: int) -> bool:
-    if threads > _NVDEC_MAX_THREADS:
+    if threads > _NVDEC_MAX_THREADS or index.packets.codec not in _NVDEC_CODECS:
         return False
-    height, width = index.size
     return (
-        sum(run.stop - run.start for run in plan(index, chosen)) * height * width
+        sum(run.stop - run.start for run in plan(index, chosen)) * index.packets.pixels
         >= _NVDEC_MIN_PIXELS * threads
     )

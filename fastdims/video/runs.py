@@ -16,7 +16,7 @@ from fastdims.video.decoder import Decoder, Skip
 from fastdims.video.headers import hevc_temporal_layer
 from fastdims.video.index import FrameIndex
 
-# Takes a frame's index, the frame and its pixels' aspect ratio. A later call for an index replaces an earlier one.
+# Takes a frame's index, the frame and its pixels' aspect ratio. A later call replaces an earlier one.
 Deliver = Callable[[int, av.VideoFrame, float], None]
 _SKIPPING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4")
 _PACKETS_PER_THREAD = 8  # a shorter run is not worth another of FFmpeg's frame threads
@@ -33,7 +33,7 @@ class Run(NamedTuple):
 
 
 def plan(index: FrameIndex, frames: Collection[int], back: int = 0) -> list[Run]:
-    """The runs that reach `frames`, longest first, each beginning `back` keyframes earlier than it should need."""
+    """The runs that reach `frames`, longest first, each from `back` keyframes before its own."""
     groups = defaultdict(list)
     for frame in frames:
         groups[int(index.starts[max(index.start_of[frame] - back, 0)])].append(frame)
@@ -49,7 +49,7 @@ def plan(index: FrameIndex, frames: Collection[int], back: int = 0) -> list[Run]
 def decode_frames(
     index: FrameIndex, frames: Collection[int], deliver: Deliver, threads: int, hwaccel: HWAccel | None = None
 ) -> None:
-    """A keyframe may prove to be no clean start. Then the one before is tried, and at last the video's start."""
+    """A keyframe may prove to be no clean start. Then the one before is tried, and last the first."""
     for back in (0, 1, len(index.starts)):
         if not frames:
             return
@@ -87,7 +87,7 @@ def _take(runs: deque[Run]) -> Run | None:
 def _decode_run(
     decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, dropped: int = 0
 ) -> set[int]:
-    """Returns the frames delivered exactly. `dropped` leading pictures need the keyframe before, and never appear."""
+    """Returns the frames delivered exactly. `dropped` leading pictures need the keyframe before to appear."""
     first = max(int(index.places[run.start]), 0) + dropped if run.start else 0
     last = max(run.frames)
     seen: list[int] = []  # packets, in the order that their frames came out
@@ -156,7 +156,7 @@ def _check_damage(index: FrameIndex, faults: list[int], packets: dict[int, int])
 
 
 def _skipping(decoder: Decoder, index: FrameIndex, run: Run) -> Callable[[int], Skip]:
-    """For each packet of a run, what the decoder may leave out: frames that no wanted frame is predicted from."""
+    """For each packet of a run, what the decoder may leave out: what no wanted frame is predicted from."""
     if not index.ordered or index.verified or index.packets.codec not in _SKIPPING_CODECS:
         return lambda number: "DEFAULT"
     wanted = {int(index.order[frame]) for frame in run.frames}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,26 +30,38 @@ class Timeline:
             raise InputError(f"{outside[0]:g} s is outside the video, which lasts {self.duration:g} s")
         return np.searchsorted(self.seconds, times + _SLACK, side="right") - 1
 
-    def cheapest(self, target: int, tolerance: float, first: int, stop: int, count: int = 1) -> int:
-        """Where `count` frames in a row are cheapest to decode, between frames `first` and `stop`.
+    def prices(
+        self, target: int, tolerance: float, first: int, stop: int, count: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where `count` frames in a row may begin, between frames `first` and `stop`, and at what cost.
 
-        They begin within `tolerance` seconds of frame `target`. Of equally cheap places the nearest wins.
+        They begin within `tolerance` seconds of frame `target`. Distance only breaks ties.
         """
         time = self.seconds[target]
         first = max(first, int(np.searchsorted(self.seconds, time - tolerance)))
         stop = min(stop - count + 1, int(np.searchsorted(self.seconds, time + tolerance, "right")))
         leads = np.arange(first, stop)
         costs = self.costs[leads[:, None] + np.arange(count)].max(axis=1)
-        return int(leads[np.lexsort((abs(leads - target), costs))[0]])
+        return leads, costs + abs(leads - target) / (4 * len(self))
 
     def cheapest_near(self, targets: np.ndarray, tolerance: float) -> np.ndarray:
-        """The cheapest frame near each target. Different targets get different frames, in the same order."""
-        if not tolerance:
+        """A frame near each target, at the least cost in all.
+
+        Each lies between the targets on either side, and neighbours stay at least a quarter as far apart as
+        their targets: the frame after a keyframe is cheap, but shows nothing new.
+        """
+        if not tolerance or not len(targets):
             return targets
         distinct, places = np.unique(targets, return_inverse=True)
-        bounds = np.r_[0, (distinct[:-1] + distinct[1:]) // 2 + 1, len(self)]
-        chosen = [self.cheapest(target, tolerance, *bounds[i : i + 2]) for i, target in enumerate(distinct)]
-        return np.array(chosen, dtype=np.int64)[places]
+        bounds, gaps = np.r_[-1, distinct, len(self)], -(-np.diff(distinct) // 4)
+        stages = [self.prices(t, tolerance, bounds[i] + 1, bounds[i + 2]) for i, t in enumerate(distinct)]
+        for ((before, totals), (frames, costs)), gap in zip(pairwise(stages), gaps, strict=True):
+            best = np.r_[np.inf, np.minimum.accumulate(totals)]
+            costs += best[np.searchsorted(before, frames - gap, "right")]
+        chosen = [len(self)]
+        for (frames, totals), gap in zip(reversed(stages), [0, *gaps[::-1]], strict=True):
+            chosen.append(frames[totals[frames <= chosen[-1] - gap].argmin()])
+        return np.array(chosen[:0:-1])[places]
 
 
 Sampler = Callable[[Timeline], Sequence[int] | np.ndarray]
@@ -112,8 +125,8 @@ class AtTimes:
 class SegmentMiddles:
     """The middle `count` frames of each (start, end) segment, in seconds: always `count` to a segment.
 
-    A segment with fewer frames repeats some. One that runs past the video's end is cut there. With a tolerance
-    the frames stay consecutive and within their segment.
+    A segment with fewer frames repeats some. One that runs past the video's end is cut there. With a
+    tolerance the frames stay consecutive and within their segment.
     """
 
     segments: Sequence[tuple[float, float]]
@@ -134,6 +147,7 @@ class SegmentMiddles:
             stop = max(int(np.searchsorted(timeline.seconds, end - _SLACK)), first + 1)
             lead = (first + stop + 1 - self.count) // 2
             if stop - first > self.count:
-                lead = timeline.cheapest(lead, self.tolerance, first, stop, self.count)
+                leads, costs = timeline.prices(lead, self.tolerance, first, stop, self.count)
+                lead = int(leads[costs.argmin()])
             indices += [min(max(index, first), stop - 1) for index in range(lead, lead + self.count)]
         return indices
