@@ -4,7 +4,9 @@ import csv
 import json
 import math
 import re
-from collections.abc import Sequence
+import unicodedata
+from bisect import bisect
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,7 @@ from fastdims.files import read_text
 
 Segment = tuple[float, float]
 
-_TIME = r"\d+(?::[0-5]?\d){0,2}(?:\.\d+)?|\d+(?::[0-5]\d){2},\d{3}"
+_TIME = r"\d+(?::[0-5]?\d){0,2}(?:\.\d+(?:[eE][-+]?\d\d?)?)?|\d+(?::[0-5]\d){2},\d{3}"
 _RANGE = re.compile(rf"({_TIME})(?: *(?:-->|-|–|—|to) *| +)({_TIME})(?:\s+(?![\d.:]+$).*)?")
 _START, _END = (
     re.compile(r"(start|begin|from)(?![a-z])|starttime"),
@@ -24,12 +26,13 @@ _START, _END = (
 )
 
 _SAMPLES_PER_SECOND = 8
+_NOTICEABLE = 8  # a mean difference of pixels, out of 255
 _SHORTEST, _LONGEST = 1.0, 30.0  # seconds
 
 
 def read_segments(path: Path | str, video_id: str | None = None) -> list[Segment]:
     """A table of times, a JSON list of them, or YouCook2's annotations, of which `video_id`'s are taken."""
-    text = read_text(path).strip()
+    text = unicodedata.normalize("NFKC", read_text(path)).strip()
     if not text.startswith(("{", "[")):
         return parse_times(text.splitlines(), f"{path}, line")
     records = parse_records(text, path)
@@ -105,7 +108,7 @@ def parse_times(lines: Sequence[str], where: str) -> list[Segment]:
     segments: list[Segment] = []
     columns, delimiter = None, None
     for number, line in enumerate(lines, 1):
-        if not line.strip(' \t,;|"') or line.lstrip().startswith("#"):
+        if not line.strip(' \t,;|"') or line.lstrip().startswith("# "):
             continue
         separator = delimiter or next((mark for mark in "\t;|," if mark in line), " ")
         cells = [
@@ -141,7 +144,7 @@ def _seconds(value: Any) -> float | None:
 
 
 def detect_shots(video: Path | str) -> list[Segment]:
-    """Splits at cuts, and splits a long take evenly, so that each segment lasts from 1 to 30 seconds."""
+    """Splits at cuts and dissolves, and a long take evenly, so that segments last 1 to 30 seconds."""
     from fastdims.video import Timeline, probe, read_frames
 
     def regularly(timeline: Timeline) -> np.ndarray:
@@ -149,16 +152,25 @@ def detect_shots(video: Path | str) -> list[Segment]:
 
     frames, duration = read_frames(video, regularly, size=(18, 32)), probe(video).duration
     pictures = frames.data.flatten(1).numpy().astype(np.int16)
-    changes = np.abs(np.diff(pictures, axis=0)).mean(1)
-    cuts = [0.0]
-    for at, change in enumerate(changes):
-        # A cut is a change far above those around it; fast motion raises them all.
-        around = np.r_[changes[max(at - 3, 0) : at], changes[at + 1 : at + 4]]
-        seconds = frames.seconds[at + 1]
-        if cuts[-1] + _SHORTEST <= seconds <= duration - _SHORTEST and change > 8 + 2 * np.median(around):
-            cuts.append(seconds)
-    takes = pairwise([*cuts, duration])
+    cuts = [0.0, duration]
+    for span in (1, _SAMPLES_PER_SECOND):  # cuts first, then dissolves
+        for at in _sudden_changes(pictures, span):
+            place = bisect(cuts, seconds := frames.seconds[at])
+            if cuts[place - 1] + _SHORTEST <= seconds <= cuts[place] - _SHORTEST:
+                cuts.insert(place, seconds)
+    takes = pairwise(cuts)
     edges = (
         np.linspace(start, end, math.ceil((end - start) / _LONGEST) + 1).tolist() for start, end in takes
     )
     return [segment for take in edges for segment in pairwise(take)]
+
+
+def _sudden_changes(pictures: np.ndarray, span: int) -> Iterator[int]:
+    """Where pictures `span` apart differ far more than those around them. Fast motion raises them all."""
+    changes = np.abs(pictures[span:] - pictures[:-span]).mean(1)
+    for at in np.flatnonzero(changes > _NOTICEABLE):
+        others = at + span * np.array([-3, -2, -1, 1, 2, 3])
+        around = changes[others[(others >= 0) & (others < len(changes))]]
+        peak = changes[at] == changes[max(at - span, 0) : at + span + 1].max()
+        if peak and len(around) and changes[at] > _NOTICEABLE + 2 * np.median(around):
+            yield at + (span + 1) // 2

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims.data.text import split_sentences
+from fastdims.data.text import clean, split_sentences
 from fastdims.errors import InputError
 from fastdims.files import read_text
 
@@ -25,7 +25,7 @@ def read_transcript(path: Path | str) -> list[Cue]:
     """The content tells the format, whatever the file is called."""
     import av
 
-    text = read_text(path).strip()
+    text = clean(read_text(path))
     timings = {timing.strip() for timing in _TIMING_WITH_TEXT.findall(text)}
     if text.startswith("[Script Info]"):
         form = "ass"

@@ -13,7 +13,8 @@ _SIDE = 360  # frames are judged at this short side: blur that it hides does not
 _THUMBNAIL = (36, 64)
 _NEIGHBOUR_SECONDS = 0.2
 _BLURRED = 0.6  # of the sharpness of the video's better frames
-_ALIKE = (0.25, 0.12, 0.02)  # distances that count as the same picture, relaxed until there are enough covers
+# Distances that count as the same picture, relaxed until there are enough covers. Unrelated: about 0.6.
+_ALIKE = (0.4, 0.25, 0.12, 0.06, 0.02)
 
 
 class Looks(NamedTuple):

@@ -7,7 +7,7 @@ from fastdims.pretrained.image_text import ImageTextModel
 from fastdims.result import Cover
 
 CANDIDATES = 48
-SHORTLIST = 16
+SHORTLIST = 24
 
 
 def match_covers(model: ImageTextModel, article: str, video: Path | str, count: int = 1) -> list[Cover]:

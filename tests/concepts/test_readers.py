@@ -92,6 +92,7 @@ def test_every_cue_goes_to_one_segment():
     "text",
     [
         "1.5,10\n70,3601",
+        "# a comment\n1.5E+00,１０\n70,3601",
         "70 3601\n\n1.5 10\n",
         "My cuts\n0:01.5 - 0:10 chop, then fry\n1:10–1:00:01 serve",
         "00:00:01,500 --> 00:00:10,000\n00:01:10,000 --> 01:00:01,000",
@@ -113,6 +114,7 @@ def test_segments_as_people_write_them(saved, text):
     [
         ("0,5\n9,7", "line 2: the segment ends at 7 s"),
         ("0,5\nsoon,7", "line 2: a segment's times are seconds"),
+        ("start,end\n#REF!,7\n8,9", "line 2: a segment's times are seconds"),
         ("1,0,5\n2,5,9", "line 1: has more than two times"),
         ('start,end\n"1,200",1300', "line 2: is the comma"),
         ("[[0, NaN]]", "row 1: a segment's times"),
@@ -136,6 +138,12 @@ def test_shots_end_at_cuts_and_not_in_motion_and_long_takes_are_split(tmp_path):
     video = write_video(tmp_path / "a.mp4", [scene(0, 36, 64)] * 16 + pan + [scene(2, 36, 64)] * 320, rate=8)
     assert detect_shots(video) == [(0, 2), (2, 5), (5, 25), (25, 45)]
     assert detect_shots(write_video(tmp_path / "b.mp4", [scene(0)])) == [(0, 0.1)]
+
+
+def test_a_dissolve_ends_a_shot(tmp_path):
+    shares = np.clip(np.arange(-28, 36) / 8, 0, 1)
+    video = write_video(tmp_path / "a.mp4", [scene(0) + s * (scene(1) - scene(0)) for s in shares], rate=8)
+    assert detect_shots(video) == [(0, 4), (4, 8)]
 
 
 def test_concept_lists(saved):
