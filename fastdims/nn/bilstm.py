@@ -25,7 +25,7 @@ class BiLSTM(nn.Module):
         states = []
         for layer in range(self.num_layers):
             weights = [getattr(self, name) for name in self._names[8 * layer : 8 * layer + 8]]
-            x, *last = bilstm(F.dropout(x, self.dropout, self.training and layer > 0), lengths, weights)
+            x, *last = bilstm(F.dropout(x, self.dropout, self.training) if layer else x, lengths, weights)
             states.append(last)
         hidden, cell = states[0] if len(states) == 1 else (torch.cat(s, 1) for s in zip(*states, strict=True))
         return x, (hidden.transpose(0, 1), cell.transpose(0, 1))

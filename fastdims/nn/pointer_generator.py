@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fastdims.ops.copy_distribution import copy_distribution
-from fastdims.ops.pointer_loss import pointer_generator_loss
+from fastdims.ops.pointer_loss import check_pointer_arguments, pointer_generator_loss
 from fastdims.ops.pointer_topk import pointer_generator_topk
 
 
@@ -26,6 +26,7 @@ class PointerGenerator(nn.Module):
     def forward(
         self, hidden: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, extended_size: int
     ) -> Tensor:
+        check_pointer_arguments(hidden, self.weight, self.bias, gate_logit, attention, source_ids)
         logits = F.linear(hidden, self.weight, self.bias)
         return copy_distribution(logits, gate_logit, attention, source_ids, extended_size)
 

@@ -1,8 +1,7 @@
 """One bidirectional LSTM layer over padded rows, with the results of `torch.nn.LSTM` on packed ones.
 
-The kernel keeps the recurrent weights on chip and runs a whole sequence in one launch. Elsewhere the library's
-LSTM runs unpacked, which is several times as fast as packed: one more input feature marks the padding, and its
-weights shut the input and output gates and open the forget gate, so that padding changes nothing.
+Where the recurrent weights fit on chip, the kernel keeps them there and runs a whole sequence in one launch.
+Otherwise cuDNN or oneDNN does the work.
 """
 
 from collections.abc import Sequence
@@ -14,10 +13,8 @@ from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, shared_memory, uses_kernels
-from fastdims.ops.masks import length_mask
+from fastdims.ops.library_lstm import library_bilstm
 
-_SATURATING = 1e4
-_MARK_WIDTH = 8  # keeps the rows aligned for tensor cores
 _WEIGHTS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh": "4H"}
 
 
@@ -43,42 +40,13 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)
     if uses_kernels(x) and _fits_on_chip(x, hidden_size):
         return _bilstm(x, lengths, list(weights))[:3]
-    return _library_bilstm(x, lengths, weights)
+    return library_bilstm(x, lengths, weights)
 
 
 def _fits_on_chip(x: Tensor, hidden_size: int) -> bool:
     """The kernel holds four square weight tiles, and five tiles of 16 rows."""
     tile = 1 << (hidden_size - 1).bit_length()
     return (4 * tile + 5 * 16) * tile * x.element_size() <= shared_memory(x)
-
-
-def _library_bilstm(x: Tensor, lengths: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    batch, steps, _ = x.shape
-    hidden_size = weights[1].shape[1]
-    padding = ~length_mask(lengths, steps)[..., None]
-    marked = torch.cat([x.masked_fill(padding, 0), padding.expand(-1, -1, _MARK_WIDTH).to(x.dtype)], 2)
-    mark = x.new_full((4, hidden_size, _MARK_WIDTH), -_SATURATING / _MARK_WIDTH)
-    mark[1].neg_()
-    weights = [w if i % 4 else torch.cat([w, mark.flatten(0, 1)], 1) for i, w in enumerate(weights)]
-    if x.is_cuda:
-        weights = _in_cudnn_order(weights)
-
-    start = x.new_zeros(2, batch, hidden_size)
-    with torch.autocast("cuda", enabled=False):  # which would make cuDNN's inputs fp16
-        output, hidden, cell = torch.lstm(
-            marked, (start, start), weights, True, 1, 0.0, torch.is_grad_enabled(), True, True
-        )
-    output = output.masked_fill(padding, 0)
-    last = (lengths.long() - 1).clamp(0, steps - 1)[:, None, None].expand(-1, 1, hidden_size)
-    hidden = torch.cat([output[..., :hidden_size].gather(1, last), output[:, :1, hidden_size:]], 1)
-    return output, hidden, cell.transpose(0, 1)
-
-
-def _in_cudnn_order(weights: list[Tensor]) -> list[Tensor]:
-    """Views of one buffer that holds the matrices and then the biases, so that cuDNN need not repack them."""
-    order = [0, 1, 4, 5, 2, 3, 6, 7]
-    parts = torch.cat([weights[i].flatten() for i in order]).split([weights[i].numel() for i in order])
-    return [parts[order.index(i)].view_as(weight) for i, weight in enumerate(weights)]
 
 
 def _allocate_forward(x: Tensor, lengths: Tensor, weights: list[Tensor]) -> tuple[Tensor, ...]:

@@ -101,18 +101,21 @@ def _recur(
             tl.dot(hidden, tl.trans(weights[2]), input_precision=PRECISION),
             tl.dot(hidden, tl.trans(weights[3]), input_precision=PRECISION),
         )
-        tl.store(cells + places * WIDTH + units, cell, running)
+        tl.store(cells + places * WIDTH + units, cell, inside)
         next_hidden, next_cell, activated = lstm_cell(
             add_gates(add_gates(from_hidden, biases), from_input), cell
         )
-        store_gates(gates + places * 4 * WIDTH + units, activated, running, WIDTH)
+        store_gates(gates + places * 4 * WIDTH + units, activated, inside, WIDTH)
         tl.store(output + places * WIDTH + units, tl.where(running, next_hidden, 0.0), inside)
         hidden, cell = (
             tl.where(running, next_hidden.to(hidden.dtype), hidden),
             tl.where(running, next_cell, cell),
         )
     for step in range(longest, steps):
-        tl.store(output + _places(rows, lengths, step, steps) * WIDTH + units, 0.0, inside)
+        places = _places(rows, lengths, step, steps)
+        tl.store(output + places * WIDTH + units, 0.0, inside)
+        tl.store(cells + places * WIDTH + units, 0.0, inside)
+        store_gates(gates + places * 4 * WIDTH + units, (0.0, 0.0, 0.0, 0.0), inside, WIDTH)
     last = (rows.to(tl.int64) * 2 + tl.program_id(1))[:, None] * WIDTH + units
     tl.store(last_hidden + last, hidden, inside)
     tl.store(last_cell + last, cell, inside)
