@@ -13,7 +13,7 @@ log = logging.getLogger("fastdims")
 
 
 @contextmanager
-def progress(description: str, total: float | None, done: float = 0) -> Iterator[Callable[..., None]]:
+def progress(description: str, total: float | None, done: int = 0) -> Iterator[Callable[..., None]]:
     """Yields `advance(steps=1, status="")`. The bar shows on a terminal only, and from one process."""
     from rich import progress as bars
     from rich.console import Console

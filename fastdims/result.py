@@ -60,7 +60,9 @@ class Result:
 
     def to_dict(self, relative_to: Path | None = None) -> dict[str, Any]:
         def shown(path: Path | None) -> str | None:
-            return path and (path.relative_to(relative_to).as_posix() if relative_to else str(path))
+            if path and relative_to:
+                return path.relative_to(relative_to).as_posix()
+            return str(path) if path else None
 
         covers = [
             {"path": shown(c.path), "index": c.index, "seconds": c.seconds, "score": c.score}

@@ -44,7 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         log.addHandler(_Notes())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     try:
-        app(args=arguments, prog_name="fastdims")
+        sys.exit(app(args=arguments, prog_name="fastdims", standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        message = getattr(error, "format_message", error.__str__)()
+        print(message if message.startswith("Usage:") else f"error: {message}", file=sys.stderr)
+        sys.exit(2)
     except (InputError, OSError) as error:
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]

@@ -69,7 +69,7 @@ def summarize(
         log.info(f"The page is {result.save(out)}")
     elif video:
         result.save_covers(".", name=None)
-    _print(result, as_json)
+    print_result(result, as_json)
 
 
 def demo(
@@ -89,11 +89,11 @@ def demo(
     for part, share in shown.accuracy.items():
         print(f"  {share:4.0%} of {shown.tested} unseen articles: {part}")
     print(f"\nArticle: {shown.result.article}\nVideo:   {shown.video}\nSummary: ", end="")
-    _print(shown.result, False)
+    print_result(shown.result, False)
     print(f"Page:    {shown.page}")
 
 
-def _print(result: "Result", as_json: bool) -> None:
+def print_result(result: "Result", as_json: bool) -> None:
     for note in result.notes:
         log.warning(f"note: {note}")
     if as_json:
@@ -104,3 +104,6 @@ def _print(result: "Result", as_json: bool) -> None:
         time = "" if cover.seconds is None else f" at {cover.seconds:.2f} s"
         score = "not chosen by a model" if cover.score is None else f"score {cover.score:.3f}"
         print(f"Cover:   {f'{cover.path}, ' if cover.path else ''}frame {cover.index}{time}, {score}")
+
+
+_print = print_result

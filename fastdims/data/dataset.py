@@ -20,6 +20,9 @@ SORTED_BATCHES = 50
 
 
 class Dataset:
+    source_length: np.ndarray
+    _fields: dict[str, Tensor]
+
     def __init__(self, prepared: Prepared, vocabulary: Vocabulary, settings: Settings, device: torch.device):
         self.prepared, self.device = prepared, device
         self._read_text(vocabulary, settings)
@@ -39,8 +42,10 @@ class Dataset:
     def batch(self, rows: np.ndarray) -> Batch:
         """Cut to its longest row. No rows give one row of padding."""
         if not len(rows):
-            batch = self.batch(np.zeros(1, np.int64))
-            return batch._replace(source_length=torch.zeros_like(batch.source_length))
+            like = self.batch(np.zeros(1, np.int64))._asdict().items()
+            return Batch(
+                **{n: torch.full_like(f, -1 if n == "cover" else 0) for n, f in like if f is not None}
+            )
         frames = max(1, self.frame_count[rows].max())
         widths = {"source": self.source_length[rows].max(), "target": self.target_length[rows].max()}
         widths |= {"similarity": frames, "index": frames}

@@ -92,7 +92,7 @@ class _Job:
                     path = self._path("text", TOKENIZER, rows)
                     self.text_shards[path] = len(rows)
                     advance(len(rows))
-                    if number % processes == rank and not path.exists():
+                    if number % processes == rank and not shards.is_whole(path):
                         yield path, rows
 
             if processes == 1 and (file_state(str(self.manifest)) or (0,))[0] > PARALLEL_BYTES:
@@ -149,7 +149,7 @@ class _Job:
                 ]
                 path = self._path("frames", method, inputs, [row.content for row in rows if reads_text])
                 self.frame_shards[text] = path
-                if number % processes == rank and not path.exists():
+                if number % processes == rank and not shards.is_whole(path):
 
                     def advance_by(share: float, rows: int = len(rows), done: list[float] = done) -> None:
                         done[0] += share * rows

@@ -34,6 +34,14 @@ def file_state(file: str) -> tuple[int, int] | None:
     return state.st_size, state.st_mtime_ns
 
 
+def is_whole(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "np"):
+            return True
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return False
+
+
 def write_text_shard(path: Path, rows: Sequence[Row]) -> None:
     texts = Texts.of([split_words(row.content) for row in rows], [split_title(row.title) for row in rows])
     arrays = texts._asdict() | {"words": _packed(texts.words), "rows": _packed([r._asdict() for r in rows])}

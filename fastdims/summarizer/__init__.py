@@ -65,12 +65,12 @@ class Summarizer:
     @overload
     def __call__(
         self, article: str, video: Video = None, *, covers: int = 1, explain: bool = False
-    ) -> Result: ...  # type: ignore[overload-overlap]
+    ) -> Result: ...
 
     @overload
     def __call__(
         self,
-        article: Sequence[str],
+        article: list[str],
         video: Sequence[Video] | None = None,
         *,
         covers: int = 1,

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,10 +72,13 @@ def summarize_manifest(
             journal.write(json_line([key, entry]))
             advance()
     distributed.barrier()
-    if rank:
-        return Written(path, 0, 0)
+    return Written(path, 0, 0) if rank else _merge(manifest, columns, key_of, path)
 
-    done, bad, noted = _read_journals(out), [], 0
+
+def _merge(
+    manifest: Path, columns: Mapping[str, str] | None, key_of: Callable[[Row], str], path: Path
+) -> Written:
+    done, bad, noted, total = _read_journals(path.parent), [], 0, 0
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
         for row in read_manifest(manifest, columns):
             if isinstance(row, BadRow):
@@ -85,6 +88,7 @@ def summarize_manifest(
             if "error" in entry:
                 bad.append(BadRow(row.number, row.id, entry["error"]))
                 entry["row"] = row.number
+            total += 1
             noted += "notes" in entry
             file.write(json_line({"id": row.id} | entry))
         report(manifest, bad, total - len(bad), path)

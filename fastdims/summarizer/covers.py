@@ -52,6 +52,9 @@ def _choose(
     looks = inspect_video(row.video, indices) if row.video else inspect_images(pictures(row))
     covers = []
     for at in choose_covers(looks.sharpness if scores is None else scores, looks, count):
-        where = (row.video, indices[at], seconds[at]) if row.video else (row.frames[at], at, None)
-        covers.append(Cover(Path(where[0]), *where[1:], None if scores is None else scores[at].item()))
+        score = None if scores is None else scores[at].item()
+        if row.video:
+            covers.append(Cover(Path(row.video), indices[at], seconds[at], score))
+        else:
+            covers.append(Cover(Path(row.frames[at]), at, None, score))
     return covers

@@ -81,7 +81,7 @@ def evaluate(
     dataset = Dataset(prepared, folder.vocabulary, folder.settings, chosen)
     rows = np.arange(len(dataset))
 
-    runs = []
+    runs: list[Scores] = []
     for file in files:
         loaded = LoadedModel(folder, folder.weights(file) if runs else first, chosen)
         runs.append(score_model(loaded, folder, dataset, rows))
@@ -114,7 +114,8 @@ def evaluate(
 
 def score_model(model: LoadedModel, folder: ModelFolder, dataset: Dataset, rows: np.ndarray) -> Scores:
     """`rows` ascend. Each process predicts its share, and all get the whole result."""
-    predictions, summary, cover = {}, {}, {}
+    summary: dict[int, np.ndarray] = {}
+    predictions, cover = {}, {}
     for window, advance in _my_share(dataset, rows, "Evaluating"):
         for batch in dataset.by_length(np.array(list(window)), model.batch_size):
             tokens, _, cover_scores = model(dataset.batch(batch))
@@ -136,7 +137,7 @@ def score_model(model: LoadedModel, folder: ModelFolder, dataset: Dataset, rows:
 
 
 def _score_extract(extract: Callable[[str], str], dataset: Dataset, rows: np.ndarray) -> Scores:
-    scores = {}
+    scores: dict[int, np.ndarray] = {}
     for window, advance in _my_share(dataset, rows, "Scoring baselines"):
         scores |= _rouge(window, [extract(row.content) for row in window.values()])
         advance(len(window))

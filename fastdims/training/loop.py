@@ -215,6 +215,10 @@ class _Run:
 
 def _take_weights(model: DIMS, start: ModelFolder) -> None:
     known, wanted = start.weights(), model.state_dict()
+    for name in known.keys() & wanted.keys():
+        # The last row is the editing gate's, which comes and goes with the video.
+        if name.startswith("decoder.query.") and abs(len(known[name]) - len(wanted[name])) == 1:
+            known[name] = torch.cat([known[name], wanted[name][-1:]])[: len(wanted[name])]
     if misfits := [name for name in known if name in wanted and known[name].shape != wanted[name].shape]:
         raise InputError(f"{start.path}: fine-tuning cannot change the size of {misfits[0]}")
     missing = model.load_state_dict(known, strict=False).missing_keys

@@ -34,7 +34,8 @@ def make_plan(
     recipe: Recipe,
 ) -> Plan:
     settings, saved = base.change(changes), None
-    if start and start.settings.model.sees_video:
+    keeps_frames = start is not None and start.settings.model.sees_video
+    if start and keeps_frames:
         saved, known = start.saved_backbone, start.settings.frames
         if (
             settings.frames.backbone != known.backbone
@@ -52,7 +53,7 @@ def make_plan(
         # Prepared data brings its own frame settings, unless the user asked for others.
         asked = {key: value for key, value in flatten(changes).items() if key.startswith("frames.")}
         wanted = replace(settings, frames=used).change(asked).frames
-        require_frames(train, settings.frames if saved else wanted, train.feature_size)
+        require_frames(train, settings.frames if keeps_frames else wanted, train.feature_size)
         if used.train_backbone and (used.backbone in ("pixels", PRECOMPUTED) or is_image_text(used.backbone)):
             raise InputError(f"only a timm backbone can be trained, not {used.backbone}")
     if used and settings.model.cover and not train.labelled:

@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pytest
+
+from fastdims.metrics import bootstrap_interval, ranking, rouge
+from fastdims.training import baselines
+from tests.corpora import (
+    TINY,
+    as_options,
+    fastdims,
+    feature_rows,
+    read_rows,
+    video_model,
+    video_rows,
+    write_rows,
+)
+
+
+def test_rouge_of_chinese_against_counts_by_hand():
+    # 香港|失业率|创新|高 and 香港|失业率|下降: 8 and 7 characters, of which the first 5 are shared.
+    pair = ["香港失业率，创新高"], ["香港失业率下降！"]
+    expected = [[5 / 7, 5 / 8, 2 / 3], [4 / 6, 4 / 7, 8 / 13], [5 / 7, 5 / 8, 2 / 3]]
+    np.testing.assert_allclose(rouge(*pair, "character")[0], expected)
+    np.testing.assert_allclose(rouge(*pair)[0, :, 0], [2 / 3, 1 / 2, 2 / 3])
+    assert (rouge(pair[0], pair[0]) == 1).all()
+    assert rouge(["2020年北京下雪"], ["上海股市2020点"])[0, 0, 2] < 0.3
+    assert not rouge(["标题"], [""]).any()
+
+
+def test_rouge_of_english_is_the_librarys_own():
+    from rouge_score.rouge_scorer import RougeScorer
+
+    pair = "The cat sat on the mat, twice.", "the Cat was on a mat"
+    expected = list(RougeScorer(["rouge1", "rouge2", "rougeL"]).score(*pair).values())
+    np.testing.assert_allclose(rouge([pair[0]], [pair[1]])[0], expected)
+
+
+def test_ranking_and_ties():
+    scores = np.array([[0.1, 0.9, 0.5, -np.inf], [0.3, 0.2, 0.1, 0.0], [1, 1, 2, 0], [np.nan, 0, 1, 2]])
+    expected = [[1 / 2, 0, 1, 1], [1, 1, 1, 1], [(1 / 2 + 1 / 3) / 2, 0, 0.5, 1], [1 / 4, 0, 0, 1]]
+    np.testing.assert_allclose(ranking(scores, np.array([2, 0, 1, 0])), expected)
+
+
+def test_the_interval_is_that_of_the_normal_approximation():
+    values = np.random.default_rng(1).normal(size=(900, 1))
+    margin = 1.96 * values.std() / 30
+    np.testing.assert_allclose(bootstrap_interval(values)[:, 0] - values.mean(), [-margin, margin], rtol=0.15)
+
+
+def test_baselines():
+    article = "Good evening. Rain fell today. Rain and floods closed roads today. Floods closed schools."
+    assert baselines.lead(article) == "Good evening."
+    assert baselines.text_rank(article) == "Rain and floods closed roads today."
+    assert baselines.text_rank("……") == "……"
+    counts, covers = np.full(4, 10), np.array([3, 3, 3, 7])
+    harmonic = sum(1 / rank for rank in range(1, 11))
+    np.testing.assert_allclose(
+        ranking(baselines.chance(counts), covers).mean(0), [harmonic / 10, 0.1, 0.2, 0.5]
+    )
+    np.testing.assert_allclose(
+        ranking(baselines.best_position(counts, covers), covers).mean(0), [7 / 8, 0.75, 1, 1]
+    )
+
+
+def test_the_report_follows_from_the_predictions(tmp_path):
+    rows = video_rows()
+    data = write_rows(tmp_path / "rows.jsonl", [*rows, rows[0] | {"video": "missing.mp4"}])
+    done = fastdims("evaluate", video_model(), data, "--json", "--predictions", tmp_path / "out.jsonl")
+    report, predicted = json.loads(done.out), read_rows(tmp_path / "out.jsonl")
+    assert (report["rows"], report["skipped"]) == (5, 1) and "row 6" in done.err
+    assert list(report["systems"]) == ["DIMS", "Lead", "TextRank", "Chance", "Best position"]
+    assert [row["id"] for row in predicted] == [row["id"] for row in rows]
+    ranks = [
+        sorted(own["cover_scores"], reverse=True).index(own["cover_scores"][row["answers"]["shot"]]) + 1
+        for own, row in zip(predicted, rows, strict=True)
+    ]
+    f1 = rouge([row["title"] for row in rows], [own["summary"] for own in predicted], "character")[:, 2, 2]
+    scores = report["systems"]["DIMS"]
+    assert scores["map"]["mean"] == pytest.approx(np.mean(1 / np.array(ranks)))
+    assert scores["character_rougeL"]["mean"] == pytest.approx(100 * f1.mean())
+    assert "R10@5" in fastdims("evaluate", video_model(), data).out
+
+
+def test_the_ablations_have_their_own_tasks_and_are_not_trained_twice(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", feature_rows(tmp_path, 8))
+    command = "ablate", data, "--valid", data, "--test", data, "--out", tmp_path, "--json", *as_options(TINY)
+    first, second = fastdims(*command), fastdims(*command)
+    assert first.out == second.out and "Epoch" not in second.err
+    systems = json.loads(first.out)["systems"]
+    tasks = {
+        name: ("word_rouge1" in scores, "map" in scores) for name, scores in systems.items() if "DIMS" in name
+    }
+    assert tasks == dict.fromkeys(["DIMS", "DIMS-G", "DIMS-S"], (True, True)) | {
+        "DIMS-textual summary": (True, False),
+        "DIMS-cover frame": (False, True),
+    }
+    assert not json.loads((tmp_path / "dims-g/config.json").read_text())["model"]["global_attention"]

@@ -1,0 +1,208 @@
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fastdims import Summarizer
+from fastdims.data.dataset import Dataset
+from fastdims.errors import InputError
+from fastdims.training import loop
+from fastdims.training.evaluation import evaluate
+from tests.corpora import (
+    PIXELS,
+    TINY,
+    feature_rows,
+    read_rows,
+    save_timm_backbone,
+    text_model,
+    text_rows,
+    video_model,
+    video_rows,
+    write_rows,
+)
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "STRETCH", 1)
+    return write_rows(tmp_path / "rows.jsonl", feature_rows(tmp_path, 16))
+
+
+def train(data, out, settings=(), **options):
+    return loop.train(
+        data, data, out, TINY | {"checkpoint_minutes": 0} | dict(settings), device="cpu", **options
+    )
+
+
+def files(folder):
+    return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_a_run_killed_at_any_write_resumes_to_the_same_files(data, tmp_path, monkeypatch):
+    """A copy of the folder just before each file lands is what a kill at that moment would leave."""
+    out, copies, replace = tmp_path / "model", [], Path.replace
+
+    def copy_first(partial, path):
+        if out in path.parents:
+            copies.append(shutil.copytree(out, tmp_path / f"killed-{len(copies)}"))
+        return replace(partial, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", copy_first)
+        train(data, out, {"keep": 1})
+    assert len(copies) >= 10
+    for copy in copies:
+        train(data, copy, {"keep": 1})
+        assert files(copy) == files(out), copy.name
+
+
+@pytest.mark.parametrize("fault", [OSError(errno.ENOSPC, "No space left on device"), KeyboardInterrupt()])
+def test_a_full_disk_or_ctrl_c_loses_no_earlier_checkpoint(data, tmp_path, monkeypatch, caplog, fault):
+    out, before, write = tmp_path / "model", {}, Path.write_bytes
+
+    def fail_in_the_second_epoch(path, content):
+        if (out / "model.safetensors").exists() and ".last." in path.name:
+            before.update(files(out))
+            write(path, content[:100])
+            raise fault
+        return write(path, content)
+
+    with monkeypatch.context() as patch, pytest.raises(type(fault)):
+        patch.setattr(Path, "write_bytes", fail_in_the_second_epoch)
+        train(data, out)
+    assert files(out) == before
+    with pytest.raises(InputError, match="unfinished run of other data or settings"):
+        train(data, out, {"seed": 1})
+    with caplog.at_level("INFO", "fastdims"):
+        assert train(data, out) == train(data, tmp_path / "unbroken")
+    assert "at step 1" in caplog.text
+
+
+def test_a_loss_that_is_not_finite_never_reaches_a_file(data, tmp_path, monkeypatch):
+    out, batch = tmp_path / "model", Dataset.batch
+
+    def poisoned(self, rows):
+        clean = batch(self, rows)
+        return (
+            clean._replace(frames=clean.frames * torch.nan) if (out / "model.safetensors").exists() else clean
+        )
+
+    monkeypatch.setattr(Dataset, "batch", poisoned)
+    with pytest.raises(InputError, match="diverged"):
+        train(data, out)
+    saved = list(out.rglob("*.safetensors"))
+    assert len(saved) == 3
+    assert all(tensor.isfinite().all() for file in saved for tensor in load_file(file).values())
+
+
+def test_a_model_is_never_overwritten_unasked(data, tmp_path):
+    train(data, out := tmp_path / "model")
+    (out / "notes.txt").write_text("mine")
+    before = files(out)
+    with pytest.raises(InputError, match="--overwrite"):
+        train(data, out, {"seed": 1})
+    with pytest.raises(InputError, match="no such file"):
+        train(tmp_path / "typo.jsonl", out, overwrite=True)
+    assert files(out) == before
+    train(data, out, {"seed": 1, "epochs": 1}, overwrite=True)
+    assert files(out).keys() == before.keys() - {"checkpoints/epoch-002.safetensors"}
+    assert files(out)["model.safetensors"] != before["model.safetensors"]
+
+
+def test_early_stopping_and_the_best_five(data, tmp_path, monkeypatch):
+    scores = iter([0.1, 0.5, 0.2, 0.9, 0.3, 0.6, 0.4])
+    monkeypatch.setattr(loop._Run, "_validate", lambda *_: {"score": next(scores), "valid_loss": 1.0})
+    out = tmp_path / "model"
+    assert len(train(data, out, {"epochs": 20, "patience": 3, "learning_rate": 0.05})) == 7
+    kept = sorted((out / "checkpoints").iterdir())
+    assert [file.stem for file in kept] == [f"epoch-00{number}" for number in (2, 4, 5, 6, 7)]
+    assert kept[1].read_bytes() == (out / "model.safetensors").read_bytes()
+
+    averaged, singly = evaluate(out, data, checkpoints=True)["systems"]["DIMS"], []
+    for file in kept:
+        shutil.copy(file, out / "model.safetensors")
+        singly.append(evaluate(out, data, with_baselines=False)["systems"]["DIMS"])
+    assert len({scores["map"]["mean"] for scores in singly}) > 1
+    for name, score in averaged.items():
+        assert score["mean"] == pytest.approx(sum(scores[name]["mean"] for scores in singly) / 5)
+
+
+def test_fine_tuning_starts_from_the_model_and_may_add_video(data, tmp_path):
+    loop.train(data, None, out := tmp_path / "tuned", {"learning_rate": 1e-9, "epochs": 1}, init=text_model())
+    before, after = (load_file(folder / "model.safetensors") for folder in (text_model(), out))
+    for name, weight in before.items():
+        torch.testing.assert_close(after[name][: len(weight)], weight)
+    assert (out / "vocabulary.json").read_bytes() == (text_model() / "vocabulary.json").read_bytes()
+    assert "map" in evaluate(out, data)["systems"]["DIMS"]
+    with pytest.raises(InputError, match="cannot change the size"):
+        loop.train(data, None, tmp_path / "wider", {"hidden_size": 16}, init=text_model())
+    with pytest.raises(InputError, match="precomputed and not pixels"):
+        loop.train(data, None, tmp_path / "other", init=video_model())
+
+
+def test_the_backbone_trains_end_to_end_at_its_own_rate(tmp_path):
+    data, out = write_rows(tmp_path / "rows.jsonl", rows := video_rows()), tmp_path / "model"
+    frames = PIXELS | {"backbone": save_timm_backbone(tmp_path / "net"), "train_backbone": True, "count": 3}
+    train(data, out, frames | {"epochs": 1, "learning_rate": 0.01, "backbone_rate": 0.1})
+    shutil.rmtree(tmp_path / "net")
+    pretrained, tuned = (load_file(out / f"{name}.safetensors") for name in ("backbone", "model"))
+    moved = {name: (tuned[f"backbone.network.{name}"] - was).abs().max() for name, was in pretrained.items()}
+    assert moved["conv1.0.weight"] == pytest.approx(0.001, rel=0.01)  # Adam's first step is its learning rate
+    assert not any(distance for name, distance in moved.items() if "running" in name)
+
+    evaluate(out, data, predictions=tmp_path / "predicted.jsonl", device="cpu")
+    (cover,) = Summarizer.from_pretrained(out, "cpu")(rows[0]["content"], rows[0]["video"]).covers
+    scores = read_rows(tmp_path / "predicted.jsonl")[0]["cover_scores"]
+    assert min(abs(cover.score - score) for score in scores) < 1e-3
+
+
+def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
+    pytest.importorskip("transformers")
+    from fastdims.pretrained.image_text import ImageTextModel
+    from fastdims.video import Evenly, read_frames
+    from tests.pretrained.tiny import prose, save_image_text
+
+    save_image_text(tmp_path / "siglip")
+    rows = [row | {"content": prose(2, seed)} for seed, row in enumerate(video_rows())]
+    data, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "model"
+    train(data, out, PIXELS | {"backbone": str(tmp_path / "siglip"), "epochs": 1})
+    route = Summarizer.from_pretrained(out, "cpu").route
+    prepared = loop.make_plan(
+        data, None, out, route.settings, {}, None, loop.Recipe(None, device="cpu")
+    ).train
+    batch = Dataset(prepared, route.folder.vocabulary, route.settings, torch.device("cpu")).batch(
+        torch.arange(5).numpy()
+    )
+    model = ImageTextModel(str(tmp_path / "siglip"), "cpu")
+    images = model.embed_images(read_frames(rows[3]["video"], Evenly(10), size=(16, 16)).data)
+    assert route.settings.model.pretrained_similarity
+    torch.testing.assert_close(
+        batch.similarity[3], images @ model.embed_texts([rows[3]["content"]])[0], atol=5e-3, rtol=0
+    )
+
+    evaluate(out, data, predictions=tmp_path / "predicted.jsonl", device="cpu")
+    (cover,) = Summarizer(route)(rows[3]["content"], rows[3]["video"]).covers
+    assert cover.score == pytest.approx(
+        read_rows(tmp_path / "predicted.jsonl")[3]["cover_scores"][cover.index // 3], abs=0.5
+    )
+
+
+def test_with_no_labels_the_cover_head_is_left_out(tmp_path):
+    rows = [row | {"cover_index": None} for row in feature_rows(tmp_path, 8)]
+    train(write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "model", {"epochs": 1})
+    assert json.loads((tmp_path / "model/config.json").read_text())["model"]["cover"] is False
+
+
+def test_tensorboard_logs(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    epochs = train(write_rows(tmp_path / "rows.jsonl", text_rows(8)), tmp_path / "model", tensorboard=True)
+    logged = events.EventAccumulator(str(tmp_path / "model/logs")).Reload().Scalars("epoch/valid_loss")
+    assert [event.value for event in logged] == pytest.approx([epoch["valid_loss"] for epoch in epochs])
