@@ -60,7 +60,7 @@ def _additive_weights(
         return kernels.forward(query, keys, vector, mask, coverage, coverage_weight)
 
     scores = query.new_empty(*query.shape[:2], keys.shape[1], dtype=accumulator_type(query))
-    vector = vector.to(scores.dtype)
+    vector = 2 * vector.to(scores.dtype)  # the softmax ignores the -1 of the tanh
     for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
         scores[rows, steps] = features @ vector
     if mask is None:
@@ -72,22 +72,25 @@ def _additive_weights(
 def _feature_blocks(
     query: Tensor, keys: Tensor, coverage: Tensor | None, coverage_weight: Tensor | None
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """The tanh, a cache-sized [rows, steps, S, A] block at a time. Each block overwrites the last."""
+    """`sigmoid(2 x) = (tanh(x) + 1) / 2`, which a CPU computes several times as fast as the tanh.
+
+    It comes a cache-sized [rows, steps, S, A] block at a time, and each block overwrites the last.
+    """
     (batch, length, size), source, exact = query.shape, keys.shape[1], accumulator_type(query)
     queries = max(1, (_CACHED_ELEMENTS if query.is_cpu else _GPU_ELEMENTS) // max(1, source * size))
     step_count = max(1, min(length, queries))
     row_count = max(1, min(batch, queries // step_count))
     buffer = query.new_empty(row_count * step_count * source * size, dtype=exact)
-    query, keys = query.to(exact).unsqueeze(2), keys.unsqueeze(1)
+    query, keys = 2 * query.to(exact).unsqueeze(2), keys.unsqueeze(1)
     for row in range(0, batch, row_count):
         for step in range(0, length, step_count):
             rows, steps = slice(row, row + row_count), slice(step, step + step_count)
             block = query[rows, steps]
             shape = torch.Size((*block.shape[:2], source, size))
-            features = torch.add(block, keys[rows], out=buffer[: shape.numel()].view(shape))
+            features = torch.add(block, keys[rows], alpha=2, out=buffer[: shape.numel()].view(shape))
             if coverage is not None and coverage_weight is not None:
-                features.addcmul_(coverage[rows, steps, :, None], coverage_weight)
-            yield rows, steps, features.tanh_()
+                features.addcmul_(coverage[rows, steps, :, None], coverage_weight, value=2)
+            yield rows, steps, features.sigmoid_()
 
 
 def _gradients_like(_: Tensor, *inputs: Tensor | None) -> list[Tensor]:
@@ -110,8 +113,8 @@ def _additive_scores_backward(
 
     inputs = [tensor for tensor in (query, keys, vector, coverage, coverage_weight) if tensor is not None]
     exact = accumulator_type(query)
-    d_scores, vector = d_scores.to(exact), vector.to(exact)
-    d_query, d_vector = query.new_empty(query.shape, dtype=exact), torch.zeros_like(vector)
+    d_scores, vector = d_scores.to(exact), 4 * vector.to(exact)  # tanh' = 4 sigmoid'
+    d_query, d_vector = query.new_empty(query.shape, dtype=exact), -d_scores.sum().expand_as(vector)
     d_keys = (keys.new_empty if query.numel() else keys.new_zeros)(keys.shape, dtype=exact)
     gradients = [d_query, d_keys, d_vector]
     if coverage is not None and coverage_weight is not None:
@@ -120,9 +123,11 @@ def _additive_scores_backward(
 
     for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
         upstream, flat = d_scores[rows, steps], features.flatten(0, 2)
-        d_vector.addmv_(flat.T, upstream.flatten())
+        d_vector.addmv_(flat.T, upstream.flatten(), alpha=2)
         # The factor `vector` is common to every term, so it is applied to the sums.
-        slope = torch.ops.aten.tanh_backward.grad_input(upstream.unsqueeze(3), features, grad_input=features)
+        slope = torch.ops.aten.sigmoid_backward.grad_input(
+            upstream.unsqueeze(3), features, grad_input=features
+        )
         d_query[rows, steps] = slope.sum(2)
         over_steps = slope.sum(1) if slope.shape[1] > 1 else slope[:, 0]
         if steps.start:

@@ -3,11 +3,11 @@
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
 
 Normalize = Literal["softmax", "none"]
@@ -67,10 +67,11 @@ def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
         long_output, short_output, *_ = _co_attention(*sides_and_softmax)
         return long_output, short_output
 
-    projected = F.linear(short, short_weight, short_bias)
+    projected = linear(short.flatten(0, 1), short_weight, short_bias)
     if softmax:
         projected = projected * size**-0.5
-    keys, offset = projected @ long_weight, projected @ long_bias.unsqueeze(1)
+    keys = linear(projected, long_weight.T).view(short.shape)
+    offset = (projected @ long_bias).view(*short.shape[:2], 1)
     long_mask, short_mask = _mask(long, long_lengths), _mask(short, short_lengths)
     if associative:
         return _without_scores(long * long_mask, short, keys * short_mask, offset * short_mask, long_mask)

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
 
 _LARGEST_KERNEL_HEAD = 128
+_FEW_SEGMENTS = 4
 
 
 class LayerWeights(NamedTuple):
@@ -58,8 +60,10 @@ def conditional_self_attention(
     if not layers:
         raise ValueError("layers must hold at least one layer")
     for layer in layers:
-        for name, weight, dims in zip(LayerWeights._fields, layer, _LAYER_DIMS, strict=True):
-            arguments.floating(name, weight, dims)
+        if not _plainly_fits(layer, x):  # a tenth of the time of the checks that can name a fault
+            arguments.sizes.pop("F", None)
+            for name, weight, dims in zip(LayerWeights._fields, layer, _LAYER_DIMS, strict=True):
+                arguments.floating(name, weight, dims)
     if heads < 1 or x.shape[2] % heads:
         raise ValueError(f"heads must divide the size {x.shape[2]}, and {heads} does not")
 
@@ -69,6 +73,15 @@ def conditional_self_attention(
     if uses_kernels(x) and x.numel() and x.shape[2] // heads <= _LARGEST_KERNEL_HEAD:
         return _conditional_self_attention(x, condition, lengths, gate_weight, gate_bias, weights, heads)[-1]
     return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
+
+
+def _plainly_fits(layer: LayerWeights, x: Tensor) -> bool:
+    dtype, device, size = x.dtype, x.device, x.shape[2]
+    if not all(isinstance(w, Tensor) and w.dtype == dtype and w.device == device for w in layer):
+        return False
+    inner = layer[5].numel()
+    shapes = [(3 * size, size), (3 * size,), (size, size), (size,), (inner, size), (inner,), (size, inner)]
+    return [weight.shape for weight in layer] == shapes + [(size,)] * 5
 
 
 def _by_layer(weights: Sequence[Tensor]) -> list[LayerWeights]:
@@ -90,19 +103,31 @@ def _in_pytorch(
     visible = None
     if lengths is not None:
         gate = gate * length_mask(lengths, segments).unsqueeze(2)
-        visible = length_mask(lengths.clamp(min=1), segments)[:, None, None]
+        visible = length_mask(lengths.clamp(min=1), segments)[:, None]
 
     rows = x.flatten(0, 1)
     for layer in _by_layer(weights):
-        qkv = F.linear(rows, layer.qkv_weight, layer.qkv_bias).view(batch, segments, 3, heads, size // heads)
-        query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        attended = F.scaled_dot_product_attention(query, key, value, visible).transpose(1, 2)
-        update = F.linear(attended.reshape(rows.shape), layer.output_weight, layer.output_bias)
+        qkv = linear(rows, layer.qkv_weight, layer.qkv_bias).view(batch, segments, 3, heads, size // heads)
+        query, key, value = qkv.unbind(2)
+        attended = _attend(query, key, value, visible)
+        update = linear(attended.reshape(rows.shape), layer.output_weight, layer.output_bias)
         rows = F.layer_norm(update.add_(rows), (size,), layer.norm1_weight, layer.norm1_bias)
-        hidden = F.linear(rows, layer.expand_weight, layer.expand_bias).relu_()
-        update = F.linear(hidden, layer.reduce_weight, layer.reduce_bias)
+        hidden = linear(rows, layer.expand_weight, layer.expand_bias).relu_()
+        update = linear(hidden, layer.reduce_weight, layer.reduce_bias)
         rows = F.layer_norm(update.add_(rows), (size,), layer.norm2_weight, layer.norm2_bias)
     return (rows.view_as(x) * gate).to(x.dtype)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    """All are [B, G, heads, D / heads], but `visible` [B, 1, G]."""
+    if query.dtype.itemsize >= 4 and not torch.compiler.is_compiling() and query.shape[1] <= _FEW_SEGMENTS:
+        # The library would make a call for each head's tiny matrices.
+        scores = (query.unsqueeze(2) * key.unsqueeze(1)).sum(4) * query.shape[3] ** -0.5
+        scores = scores if visible is None else scores.where(visible.unsqueeze(3), -torch.inf)
+        return (scores.softmax(2).unsqueeze(4) * value.unsqueeze(1)).sum(2)
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    mask = None if visible is None else visible.unsqueeze(1)
+    return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
 
 
 def _results_like(x: Tensor, *others: Any) -> list[Tensor]:
@@ -161,9 +186,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 
 def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
-    saved, end = list(ctx.saved_tensors), 5 + ctx.weight_count
+    (x, condition, lengths, gate_weight, gate_bias, *rest), count = ctx.saved_tensors, ctx.weight_count
     d_x, d_condition, d_gate_weight, d_gate_bias, *stacked = _conditional_self_attention_backward(
-        upstream[-1], *saved[:5], saved[5:end], saved[end:]
+        upstream[-1], x, condition, lengths, gate_weight, gate_bias, rest[:count], rest[count:]
     )
     d_weights = []
     for start in range(0, len(stacked), 9):

@@ -30,7 +30,7 @@ def linear_gradients(upstream: Tensor, inputs: Tensor) -> Product:
 
 
 def products(*jobs: Product) -> list[Tensor]:
-    """Every job's results, in order. Factors may have any strides; an addend is contiguous."""
+    """Every job's results, in order. All factors have one type, and any strides; an addend is contiguous."""
     results, small, tiles = [], [], 0
     for left, right, addend, sums_type in jobs:
         (rows, depth), columns = left.shape, 1 if right is None else right.shape[1]
@@ -46,10 +46,12 @@ def products(*jobs: Product) -> list[Tensor]:
             torch.addmm(addend, left, right, out=product)
         elif right is not None:
             torch.mm(left, right, out=product)
-        if sums is not None:
+        if sums_type == left.dtype:
+            torch.sum(left, 1, out=sums)
+        elif sums is not None:
             sums.copy_(left.sum(1, dtype=torch.float32))
     if small:
-        first = small[0][0]
+        first = jobs[0].left
         step = 64 if first.element_size() == 2 else 16
         _products[tiles, len(small)](tuple(small), len(small), _TILE, step, dot_precision(first))
     return results

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from fastdims.ops import LayerWeights, conditional_self_attention
 from tests.ops.attention_cases import self_attention
 
 
@@ -43,6 +44,16 @@ def test_layers_load_a_transformer_encoder():
     case.module.layers.load_state_dict(encoder.layers.state_dict())
     torch.nn.init.constant_(case.module.gate.bias, 100.0)
     torch.testing.assert_close(case.module(**case.inputs), encoder(case.inputs["x"]))
+
+
+@pytest.mark.parametrize("name", LayerWeights._fields)
+def test_a_wrong_weight_is_named(name):
+    case = self_attention("cpu", torch.float32, layers=1)
+    layer, gate = LayerWeights(*case.module.layers.parameters()), case.module.gate
+    for wrong in (getattr(layer, name)[..., 1:], getattr(layer, name).double(), 1.0):
+        with pytest.raises((TypeError, ValueError), match=name):
+            layers = [layer._replace(**{name: wrong})]
+            conditional_self_attention(*case.inputs.values(), layers, gate.weight, gate.bias, 2)
 
 
 @pytest.mark.cuda

@@ -1,0 +1,26 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fastdims.ops.linear import linear
+from tests.oracle import assert_near, assert_same_function
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_equals_the_library(rows, transposed):
+    weight = torch.randn(150, 170).T if transposed else torch.randn(170, 150)
+    inputs = {"rows": torch.randn(rows, 300)[:, ::2], "weight": weight}
+    inputs["bias"] = None if transposed else torch.randn(170)
+    assert_same_function(linear, F.linear, inputs, torch.float32)
+    with torch.no_grad():
+        assert_near(linear(*inputs.values()), F.linear(*inputs.values()), torch.float32)
+
+
+def test_an_expanded_gradient():
+    rows, weight = torch.randn(200, 150, requires_grad=True), torch.randn(170, 150, requires_grad=True)
+    actual, expected = (
+        torch.autograd.grad(f(rows, weight).sum(), (rows, weight)) for f in (linear, F.linear)
+    )
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_near(got, wanted, torch.float32)
