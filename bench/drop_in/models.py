@@ -1,4 +1,4 @@
-"""A summariser built from each repository's modules, with its loss as they compute it and as `patch` allows."""
+"""A summariser from each repository's modules, with its loss as they take it and as `patch` allows."""
 
 from contextlib import nullcontext
 from typing import Any, NamedTuple
@@ -67,7 +67,7 @@ class PointerSummarizer(nn.Module):
 
 
 class OpenNMT(nn.Module):
-    """Their summarisation recipe: a BiLSTM, and an input-feeding decoder that copies with its mlp attention."""
+    """A BiLSTM, and an input-feeding decoder (their default) that copies with its mlp attention."""
 
     def __init__(self, repository: Any, vocabulary: int, embedding: int, size: int, force_copy: bool = False):
         super().__init__()

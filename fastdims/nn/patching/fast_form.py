@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -31,12 +30,16 @@ class FastForm(nn.Module):
         return _new, (original, form), self.__getstate__()
 
 
-@cache
-def with_form(original: type[nn.Module], form: type[FastForm]) -> type[FastForm]:
-    return type(f"Fast{original.__name__}", (form, original), {})
+_JOINT_CLASSES: dict[tuple[type, type], type[FastForm]] = {}
 
 
-def _new(original: type[nn.Module], form: type[FastForm]) -> FastForm:
+def with_form(original: type, form: type) -> type[FastForm]:
+    if (bases := (form, original)) not in _JOINT_CLASSES:
+        _JOINT_CLASSES[bases] = type(f"Fast{original.__name__}", bases, {})
+    return _JOINT_CLASSES[bases]
+
+
+def _new(original: type, form: type) -> FastForm:
     return object.__new__(with_form(original, form))
 
 

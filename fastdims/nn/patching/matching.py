@@ -22,7 +22,7 @@ class Mismatch(Exception):
 
 
 def matching_form(module: nn.Module, forms: Sequence[type[FastForm]]) -> type[FastForm]:
-    """The first of `forms` that agrees with `module`. They are versions of one class, with the same layers."""
+    """The first of `forms` that agrees with `module`. They are versions of one class."""
     _check_structure(module, forms[0])
     names = list(inspect.signature(module.forward).parameters)
     forms = [form for form in forms if list(inspect.signature(form.forward).parameters)[1:] == names]

@@ -57,6 +57,13 @@ def test_works_on_any_device_type_and_mode():
     assert not module.training
 
 
+def test_a_patched_module_compiles():
+    fastdims.patch(attention := TWO.GlobalAttention(8))
+    inputs = (torch.randn(2, 3, 8), torch.randn(2, 5, 8), torch.tensor([5, 2]))
+    compiled = torch.compile(attention, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), attention(*inputs))
+
+
 def test_an_object_that_holds_modules():
     shared = generator()
     report = fastdims.patch(SimpleNamespace(first=shared, again=shared, steps=3))
