@@ -11,7 +11,17 @@ from typing import Any, TextIO
 from fastdims.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "big5hkscs", "cp1252")
+_ENCODINGS = (
+    "ascii",
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "gb18030",
+    "big5hkscs",
+    "cp1252",
+)
 
 
 def open_text(path: Path | str, errors: str = "strict") -> TextIO:
@@ -22,10 +32,13 @@ def open_text(path: Path | str, errors: str = "strict") -> TextIO:
     if not path.is_file():
         raise InputError(f"{path}: {'not a file' if path.exists() else 'no such file'}")
     with path.open("rb") as file:
-        found = chardet.detect(file.read(2**20), max_bytes=2**20, include_encodings=_ENCODINGS)
+        start = file.read(2**20)
+    found = chardet.detect(
+        start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
     if found["encoding"] is None:
         raise InputError(f"{path}: not a text file; save it as plain text")
-    return path.open(encoding=found["encoding"], errors=errors)
+    return path.open(encoding="utf-8" if found["encoding"] == "ascii" else found["encoding"], errors=errors)
 
 
 def read_text(path: Path | str) -> str:

@@ -1,5 +1,6 @@
 """The command line: arguments and printing only. Commands import torch when they run, not before."""
 
+import io
 import logging
 import os
 import sys
@@ -40,6 +41,8 @@ class _Notes(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. Whatever a user can put right ends as one line and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot otherwise take Chinese
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     if not log.handlers:
         log.addHandler(_Notes())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

@@ -15,8 +15,8 @@ from fastdims.training.loop import train
 SETTINGS = """\
 [frames]
 backbone = "pixels"
-height = 32
-width = 32
+height = 72
+width = 128
 
 [text]
 min_count = 10  # names are rarer, so the model must copy them

@@ -127,3 +127,11 @@ def test_article_files(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes(ROWS[0]["content"].replace("\n", "\r\n").encode(encoding))
     (tmp_path / "a.json").write_bytes(json.dumps(ROWS[0], ensure_ascii=False).encode(encoding))
     assert read_article(tmp_path / "a.txt") == read_article(tmp_path / "a.json") == ROWS[0]["content"]
+
+
+def test_a_long_plain_start_or_one_stray_byte_does_not_garble_the_rest(tmp_path):
+    plain = json.dumps({"content": "the plain words of an article " * 40_000}) + "\n"
+    assert read(tmp_path, "a.jsonl", plain + LINES)[-1].content == ROWS[-1]["content"]
+    bad, *rest = read(tmp_path, "b.jsonl", b'{"content": "\xff"}\n' + 20 * LINES.encode())
+    assert "another encoding" in bad.cause
+    assert [row.content for row in rest] == 20 * [row["content"] for row in ROWS]
