@@ -49,7 +49,8 @@ class _ResamplerLayer(nn.Module):
     def forward(self, latents: Tensor, tokens: Tensor, padding: Tensor) -> Tensor:
         queries = self.norm(latents)
         memory = torch.cat([tokens, queries], dim=1)
-        latents = latents + self.attention(queries, memory, memory, padding, need_weights=False)[0]
+        # Asking for the weights takes plain products, which for so few queries beat the fused kernel.
+        latents = latents + self.attention(queries, memory, memory, padding, need_weights=True)[0]
         return latents + self.feedforward(latents)
 
 

@@ -17,7 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fastdims.data.text import clean, split_sentences
 from fastdims.distributed import pick_device
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_SUMMARIZER
+from fastdims.pretrained import DEFAULT_SUMMARIZER, bart_attention
 from fastdims.pretrained.language import Reader
 from fastdims.pretrained.loading import fastest_dtype, load_whole, loading, optional
 from fastdims.pretrained.passages import passages
@@ -30,7 +30,7 @@ MAX_CHARACTERS = 1_000_000
 """Some 18 hours of speech."""
 
 ALREADY_SHORT = 40  # tokens: asked to shorten less than this, the models invent
-_BATCH_TOKENS = 32_768  # of encoder states times beams; 1.6 GB of cached keys and values for BART-large
+_BATCH_TOKENS = 12_288  # 0.6 GB of cached keys and values for BART-large
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class TextSummarizer:
     def model(self) -> Any:
         with loading(self.name, "a summariser") as transformers:
             model = load_whole(transformers.AutoModelForSeq2SeqLM, self.name, self.dtype)
-        model._reorder_cache = _reorder_self_attention
+        bart_attention.install(model)
         return model.to(self.device).eval()
 
     def __call__(self, texts: Sequence[str]) -> list[str]:
@@ -89,7 +89,7 @@ class TextSummarizer:
         for row in sorted(range(len(texts)), key=sizes.__getitem__):
             if sizes[row] >= ALREADY_SHORT:
                 group = batches[self._min_tokens(sizes[row])]
-                if group[-1] and (len(group[-1]) + 1) * sizes[row] * self._beams > _BATCH_TOKENS:
+                if group[-1] and (len(group[-1]) + 1) * sizes[row] > _BATCH_TOKENS:
                     group.append([])
                 group[-1].append(row)
         with progress("Summarising", len(texts), sum(size < ALREADY_SHORT for size in sizes)) as advance:
@@ -156,7 +156,8 @@ class TextSummarizer:
         settings = {"num_beams": self._beams, "min_length": min_tokens, "max_length": self._max_tokens}
         if self._beams == 1:
             settings |= {"early_stopping": False, "length_penalty": 1}
-        rows = self.model.generate(**self.decoder_inputs(states), **settings, do_sample=False)
+        with bart_attention.shared_by_beams(self.model, self._beams):
+            rows = self.model.generate(**self.decoder_inputs(states), **settings, do_sample=False)
         summaries = []
         for row in rows:
             summary = self.tokenizer.decode(row, skip_special_tokens=True).strip()
@@ -171,9 +172,3 @@ def _without_unfinished_sentence(summary: str) -> str:
     if len(sentences) < 2 or summary.rstrip("\"'”’)").endswith(tuple(".!?。！？")):
         return summary
     return summary.removesuffix(sentences[-1]).strip()
-
-
-def _reorder_self_attention(cache: Any, beams: Tensor) -> Any:
-    """A row's beams share their cross-attention keys and values, so copying those at each step is wasted."""
-    cache.self_attention_cache.reorder_cache(beams)
-    return cache

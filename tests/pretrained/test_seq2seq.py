@@ -1,9 +1,11 @@
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdims.errors import InputError
+from fastdims.pretrained.bart_attention import shared_by_beams
 from fastdims.pretrained.passages import passages
 from fastdims.pretrained.seq2seq import (
     MAX_CHARACTERS,
@@ -12,7 +14,7 @@ from fastdims.pretrained.seq2seq import (
     TextSummarizer,
     _without_unfinished_sentence,
 )
-from tests.pretrained.tiny import BART_CONTEXT, prose
+from tests.pretrained.tiny import BART_CONTEXT, IDS, prose
 
 
 @pytest.fixture
@@ -34,8 +36,6 @@ def test_passages_are_even_and_end_between_sentences():
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_texts_that_fit_get_the_summaries_of_plain_transformers(bart, beams):
-    import transformers
-
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(bart)
     tokenizer = transformers.AutoTokenizer.from_pretrained(bart)
     texts = [prose(count, seed=count) for count in (8, 6, 7)]
@@ -43,6 +43,30 @@ def test_texts_that_fit_get_the_summaries_of_plain_transformers(bart, beams):
     expected = tokenizer.batch_decode(rows, skip_special_tokens=True)
     assert len(set(expected)) > 1
     assert TextSummarizer(bart, "cpu", Decoding(beams), torch.float32)(texts) == expected
+
+
+def test_bfloat16_attention_with_padding_and_shared_beams_is_as_exact_as_the_librarys(bart):
+    ours = TextSummarizer(bart, "cpu", dtype=torch.bfloat16)
+    inputs = ours.tokenizer([prose(8)] * 2 + [prose(2, 1)] * 2, padding=True, return_tensors="pt")
+    inputs["decoder_input_ids"] = torch.randint(4, 20, (4, 3))
+    exact, rounded = (
+        transformers.AutoModelForSeq2SeqLM.from_pretrained(bart, dtype=dtype)(**inputs).logits
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    with shared_by_beams(ours.model, 2):
+        assert (ours.model(**inputs).logits - exact).norm() < 2 * (rounded - exact).norm()
+
+
+def test_other_architectures_search_as_in_plain_transformers(bart, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(bart)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "initializer_factor": 3.0}
+    prefix = {"task_specific_params": {"summarization": {"prefix": "now "}}, "decoder_start_token_id": 1}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, **prefix, **IDS)).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    row = model.generate(**tokenizer("now " + prose(8), return_tensors="pt"), num_beams=3, max_length=6)[0]
+    summarizer = TextSummarizer(str(tmp_path), "cpu", Decoding(3, max_tokens=6), torch.float32)
+    assert summarizer([prose(8)]) == [tokenizer.decode(row, skip_special_tokens=True)] != [""]
 
 
 @pytest.mark.parametrize("sentences", [20, 100])
