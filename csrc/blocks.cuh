@@ -1,6 +1,6 @@
 // The work of one thread block, compiled for both the GPU and the host.
 //
-// At a picture's own size each thread converts eight neighbouring pixels. Otherwise a block makes one tile of one
+// At an SDR picture's own size each thread converts eight neighbouring pixels. Otherwise a block makes one tile of one
 // output line: it filters the source lines down into shared memory with wide, coalesced loads, then filters across.
 // Resizing comes before the colour matrix, so that is paid for output pixels only.
 #pragma once
@@ -32,44 +32,67 @@ struct Layout {
 
   Layout(const Surface& s, const Target& t)
       : height(s.transposed ? t.width : t.height),
-        width(s.transposed ? t.height : t.width),
-        direct(s.step_y == 1.f && s.step_x == 1.f && s.left % kGroup == 0) {
+        width(s.transposed ? t.height : t.width) {
+    const bool smooth_chroma = s.tone || (s.width % 2 && (s.wide || s.height % 2));  // as on the CPU
+    direct = s.step_y == 1.f && s.step_x == 1.f && s.left % kGroup == 0 && !smooth_chroma;
     const float room = kSpan - 2 * fmaxf(s.step_x, 1.f) - 2 * kGroup - 2;
     columns = divide_up(width, direct ? kGroup : int(room / fmaxf(s.step_x, 1.f)) + 1);
     blocks = direct ? divide_up(height * columns, kThreads) : height * columns;
   }
 };
 
+struct Chroma {
+  Group u, v;
+};
+
+// For each of eight pixels from `column` on, the samples of a chroma line that cover it.
+template <typename Sample>
+FASTDIMS_INLINE Chroma load_chroma(const Surface& s, int line, int column) {
+  const int offset = line * s.chroma_pitch;
+  Chroma c;
+  if (s.interleaved) {
+    const Group pairs = load<Sample, kGroup>(s.planes[1] + offset, column);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) c.u.at[i] = pairs.at[i & ~1], c.v.at[i] = pairs.at[i | 1];
+  } else if (s.chroma_shift_x) {
+    const auto u = load<Sample, kGroup / 2>(s.planes[1] + offset, column / 2);
+    const auto v = load<Sample, kGroup / 2>(s.planes[2] + offset, column / 2);
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) c.u.at[i] = u.at[i / 2], c.v.at[i] = v.at[i / 2];
+  } else {
+    c = {load<Sample, kGroup>(s.planes[1] + offset, column), load<Sample, kGroup>(s.planes[2] + offset, column)};
+  }
+  return c;
+}
+
+// As FFmpeg does at a picture's own size: the chroma line that covers the pixels if the picture has 8 bits and an even
+// height, and otherwise a blend of the two nearest.
+template <typename Sample>
+FASTDIMS_INLINE Chroma chroma_at(const Surface& s, int line, int column) {
+  if (!s.chroma_shift_y || (sizeof(Sample) == 1 && s.height % 2 == 0)) {
+    return load_chroma<Sample>(s, line >> s.chroma_shift_y, column);
+  }
+  const int lines = divide_up(s.height, 2);
+  const float position = fmaxf((line + 0.5f) * lines / s.height - 0.5f, 0.f), share = position - int(position);
+  Chroma above = load_chroma<Sample>(s, int(position), column);
+  const Chroma below = load_chroma<Sample>(s, lesser(int(position) + 1, lines - 1), column);
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    above.u.at[i] += share * (below.u.at[i] - above.u.at[i]);
+    above.v.at[i] += share * (below.v.at[i] - above.v.at[i]);
+  }
+  return above;
+}
+
 template <typename Sample, typename Out>
 FASTDIMS_INLINE void convert_group(const Surface& s, const Target& t, const Layout& layout, int group) {
   const int y = group / layout.columns, x = group % layout.columns * kGroup;
   if (y >= layout.height) return;
-  const int line = y + s.top, column = x + s.left, chroma_line = (line >> s.chroma_shift_y) * s.chroma_pitch;
-  const Group luma = load<Sample, kGroup>(s.planes[0] + line * s.luma_pitch, column);
-
-  // Each pixel takes the chroma sample that covers it, as in FFmpeg's conversion at this size.
-  Group u, v;
-  if (s.interleaved) {
-    const Group pairs = load<Sample, kGroup>(s.planes[1] + chroma_line, column);
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) u.at[i] = pairs.at[i & ~1], v.at[i] = pairs.at[i | 1];
-  } else if (s.chroma_shift_x) {
-    const auto half_u = load<Sample, kGroup / 2>(s.planes[1] + chroma_line, column / 2);
-    const auto half_v = load<Sample, kGroup / 2>(s.planes[2] + chroma_line, column / 2);
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) u.at[i] = half_u.at[i / 2], v.at[i] = half_v.at[i / 2];
-  } else {
-    u = load<Sample, kGroup>(s.planes[1] + chroma_line, column);
-    v = load<Sample, kGroup>(s.planes[2] + chroma_line, column);
-  }
-
+  const Group luma = load<Sample, kGroup>(s.planes[0] + (y + s.top) * s.luma_pitch, x + s.left);
+  const auto [u, v] = chroma_at<Sample>(s, y + s.top, x + s.left);
   float3 rgb[kGroup];
 #pragma unroll
   for (int i = 0; i < kGroup; ++i) rgb[i] = to_rgb(s, luma.at[i], u.at[i], v.at[i]);
-  if (s.tone) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) rgb[i] = tone_map(s.tone, rgb[i]);
-  }
 
   if (s.transposed || s.flip_x || t.width % kGroup) {
 #pragma unroll
@@ -106,13 +129,15 @@ struct Tile {
 
   // Subsampled chroma lies between two lines, and on the first of two columns (H.273, location 0).
   FASTDIMS_INLINE Filter down(int shift) const {
-    const float unit = shift ? 0.5f : 1.f;
-    return {(y + s.top + 0.5f) * s.step_y * unit, s.step_y * unit, (s.height + shift) >> shift};
+    const int size = (s.height + shift) >> shift;
+    const float step = shift ? s.step_y * size / s.height : s.step_y;
+    return {(y + s.top + 0.5f) * step, step, size};
   }
 
   FASTDIMS_INLINE Filter across(int x, int shift) const {
-    const float unit = shift ? 0.5f : 1.f;
-    return {((x + s.left + 0.5f) * s.step_x + 0.5f * shift) * unit, s.step_x * unit, (s.width + shift) >> shift};
+    const int size = (s.width + shift) >> shift;
+    const float step = shift ? s.step_x * size / s.width : s.step_x;
+    return {(x + s.left + 0.5f) * step + 0.25f * shift, step, size};
   }
 
   template <typename Sample>

@@ -14,8 +14,8 @@ from fastdims.errors import InputError
 
 MAX_PIXELS = 8192 * 8192
 
-# Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw a text
-# file as a video. The audio formats are here so that the error can say what the file is.
+# Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw
+# a text file as a video. The audio formats are here so that the error can say what the file is.
 _FORMATS = (
     "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,"
     "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac"
@@ -23,7 +23,7 @@ _FORMATS = (
 _OPTIONS = {
     "protocol_whitelist": "file",
     "format_whitelist": _FORMATS,
-    "codec_whitelist": "none",  # or opening decodes the first frames of every stream, to learn what we don't ask
+    "codec_whitelist": "none",  # or merely opening a file decodes some frames of every stream
 }
 # PyAV 18 fails on a title that is not UTF-8. Later releases don't, and lack the option.
 _LENIENT = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}

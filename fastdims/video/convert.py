@@ -3,10 +3,12 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import av
 import numpy as np
 import torch
+from av.video.plane import VideoPlane
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from fastdims.video.color import LEVELS, is_full_range, matrix_of, tone_key, tone_map
@@ -46,26 +48,34 @@ class Output:
         return torch.addcmul(shift, pixels, scale).to(self.dtype)
 
 
-def to_rgb(frame: av.VideoFrame, pixel_aspect: float, output: Output) -> np.ndarray:
-    """The frame as uint8 [3, H, W], in any layout."""
-    (height, width), (top, left), kept, orientation = place(frame, pixel_aspect, output.size, output.crop)
-    tone = tone_key(frame)
+def lines_of(plane: VideoPlane, dtype: type[np.generic] = np.uint8) -> np.ndarray:
+    """A view of the plane from its top line down, with the padding that ends each line."""
+    return np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)[:: np.sign(plane.line_size)]
+
+
+def _scale(frame: av.VideoFrame, size: Size, deep: bool) -> np.ndarray:
+    """RGB as [3, H, W] of 8 bits, or if `deep` of 16."""
     if not hasattr(_local, "scaler"):
         _local.scaler = VideoReformatter()  # keeps its filters from frame to frame
-    scaled = _local.scaler.reformat(
-        frame,
-        width,
-        height,
-        "rgb48le" if tone else "rgb24",
-        src_colorspace=matrix_of(frame).name,
-        src_color_range="JPEG" if is_full_range(frame) else "MPEG",
-        interpolation=Interpolation.BILINEAR if (height, width) == (frame.height, frame.width) else _RESIZING,
-        threads=1,
-    )
-    pixels = scaled.to_ndarray()[top : top + kept[0], left : left + kept[1]].transpose(2, 0, 1)
+    color_range = "JPEG" if is_full_range(frame) else "MPEG"
+    options = {"src_colorspace": matrix_of(frame).name, "src_color_range": color_range, "threads": 1}
+    if size == (frame.height, frame.width) and not deep:  # bit for bit what other FFmpeg readers give
+        return _local.scaler.reformat(frame, format="rgb24", **options).to_ndarray().transpose(2, 0, 1)
+    # With chroma at full resolution, planar output is several times as fast as packed.
+    planar, dtype = ("gbrp16le", np.uint16) if deep else ("gbrp", np.uint8)
+    scaled = _local.scaler.reformat(frame, size[1], size[0], planar, interpolation=_RESIZING, **options)
+    green, blue, red = (lines_of(plane, dtype)[:, : size[1]] for plane in scaled.planes)
+    return np.stack([red, green, blue])
+
+
+def to_rgb(frame: av.VideoFrame, pixel_aspect: float, output: Output) -> np.ndarray:
+    """The frame as uint8 [3, H, W], in any layout."""
+    scaled, (top, left), kept, orientation = place(frame, pixel_aspect, output.size, output.crop)
+    tone = tone_key(frame)
+    pixels = _scale(frame, scaled, deep=tone is not None)[:, top : top + kept[0], left : left + kept[1]]
     if tone:
         strips = (pixels[:, row : row + _STRIP] for row in range(0, kept[0], _STRIP))
-        levels = (np.ascontiguousarray(strip) // (2**16 // LEVELS) for strip in strips)
+        levels = (strip // (2**16 // LEVELS) for strip in strips)
         pixels = np.concatenate(list(map(tone_map(*tone).apply, levels)), axis=1)
     if orientation.transposed:
         pixels = pixels.transpose(0, 2, 1)

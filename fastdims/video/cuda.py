@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
@@ -14,7 +14,7 @@ import torch
 from av.codec.hwaccel import HWAccel
 
 from fastdims.video.color import is_full_range, matrix_of, tone_key, tone_map
-from fastdims.video.convert import Output, to_rgb
+from fastdims.video.convert import Output, lines_of, to_rgb
 from fastdims.video.picture import place
 
 _PLANAR = re.compile(r"yuvj?(420|422|444)p(?:(9|10|12|14|16)(msb)?le)?")
@@ -172,9 +172,7 @@ class KernelCanvas:
         )
         staging = torch.empty(int(offsets[-1]), dtype=torch.uint8, device="cpu", pin_memory=self.data.is_cuda)
         for plane, part in zip(planes, np.split(staging.numpy(), offsets[1:-1]), strict=True):
-            lines = np.frombuffer(cast(bytes, plane), np.uint8).reshape(plane.height, -1)[
-                :: np.sign(plane.line_size)
-            ]
+            lines = lines_of(plane)
             part.reshape(plane.height, -1)[:, : lines.shape[1]] = lines
         uploaded = staging.to(self.data.device, non_blocking=True)
         return uploaded, [

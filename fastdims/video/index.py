@@ -79,10 +79,26 @@ class FrameIndex:
 
 
 @lru_cache(maxsize=8)  # a cover is read soon after its candidates
+def known_indexes(source: Source) -> list[FrameIndex]:
+    """The last is the best."""
+    return [_index_packets(list_packets(source))]
+
+
 def index_frames(source: Source) -> FrameIndex:
-    packets = list_packets(source)
+    return known_indexes(source)[-1]
+
+
+def reindex_frames(source: Source) -> FrameIndex:
+    """Replace an index that proved wrong, so that later reads number the frames as this one does."""
+    indexes = known_indexes(source)
+    if not indexes[-1].verified:
+        indexes.append(_index_by_decoding(indexes[-1].packets))
+    return indexes[-1]
+
+
+def _index_packets(packets: Packets) -> FrameIndex:
     if packets.codec == "mpeg4" and (packets.sizes < _PLACEHOLDER_SIZE).any():
-        return index_by_decoding(packets)
+        return _index_by_decoding(packets)
     index = _index_by_stamps(packets, packets.shown)
     if not _doubtful_head(index):
         return index
@@ -92,11 +108,11 @@ def index_frames(source: Source) -> FrameIndex:
     shown = packets.shown.copy()
     shown[:stop] = np.isin(np.arange(stop), decoded)
     if (shown != packets.shown)[max(stop - _HEAD // 4, 0) : stop].any():
-        return index_by_decoding(packets)  # packets go on giving no frame: each holds one field, say
+        return _index_by_decoding(packets)  # packets go on giving no frame: each holds one field, say
     return _index_by_stamps(packets, shown)
 
 
-def index_by_decoding(packets: Packets) -> FrameIndex:
+def _index_by_decoding(packets: Packets) -> FrameIndex:
     """Slow, but true whatever the packets claim."""
     with Decoder(packets) as decoder:
         order = list(dict.fromkeys(frame.pts for frame in decoder.frames()))

@@ -19,7 +19,7 @@ from fastdims.errors import InputError
 from fastdims.video import cuda
 from fastdims.video.container import Source
 from fastdims.video.convert import CpuCanvas, Normalize, Output
-from fastdims.video.index import FrameIndex, index_by_decoding, index_frames
+from fastdims.video.index import FrameIndex, index_frames, reindex_frames
 from fastdims.video.picture import Size
 from fastdims.video.runs import WrongIndexError, decode_frames, plan
 from fastdims.video.samplers import Sampler
@@ -113,10 +113,9 @@ def read_frames(
         )
 
     with _naming(source):
-        index = index_frames(source)
         with suppress(WrongIndexError):
-            return read(index)
-        return read(index_by_decoding(index.packets))
+            return read(index_frames(source))
+        return read(reindex_frames(source))
 
 
 def read_many(

@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -49,30 +50,35 @@ def plan(index: FrameIndex, frames: Collection[int], back: int = 0) -> list[Run]
 def decode_frames(
     index: FrameIndex, frames: Collection[int], deliver: Deliver, threads: int, hwaccel: HWAccel | None = None
 ) -> None:
-    """A keyframe may prove to be no clean start. Then the one before is tried, and last the first."""
+    """If a run fails, it is tried with no shortcuts from the keyframe before, then from the first."""
     for back in (0, 1, len(index.starts)):
         if not frames:
             return
         runs = deque(plan(index, frames, back))
         workers = min(threads, len(runs))
         spare = min(threads // workers, (runs[0].stop - runs[0].start) // _PACKETS_PER_THREAD)
-        arguments = index, runs, deliver, max(spare, 1) if back == 0 else 1, hwaccel
+        work = partial(_work, index, runs, deliver, 1 if back else max(spare, 1), hwaccel, careful=back > 0)
         with ThreadPoolExecutor(workers, "fastdims-decode") as pool:
-            helpers = [pool.submit(_work, *arguments) for _ in range(workers - 1)]
-            frames = _work(*arguments).union(*(helper.result() for helper in helpers))
+            others = [pool.submit(work) for _ in range(workers - 1)]
+            frames = work().union(*(other.result() for other in others))
     if frames:
         raise WrongIndexError
 
 
 def _work(
-    index: FrameIndex, runs: deque[Run], deliver: Deliver, threads: int, hwaccel: HWAccel | None
+    index: FrameIndex,
+    runs: deque[Run],
+    deliver: Deliver,
+    threads: int,
+    hwaccel: HWAccel | None,
+    careful: bool,
 ) -> set[int]:
     """Take runs until none is left. Returns the frames that were not reached."""
     missed: set[int] = set()
     try:
         with Decoder(index.packets, threads, hwaccel) as decoder:
             while run := _take(runs):
-                missed |= run.frames - _decode_run(decoder, index, run, deliver)
+                missed |= run.frames - _reach(decoder, index, run, deliver, careful)
     finally:
         runs.clear()  # after an error, the other workers stop too
     return missed
@@ -84,22 +90,62 @@ def _take(runs: deque[Run]) -> Run | None:
     return None
 
 
-def _decode_run(
-    decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, dropped: int = 0
-) -> set[int]:
-    """Returns the frames delivered exactly. `dropped` leading pictures need the keyframe before to appear."""
-    first = max(int(index.places[run.start]), 0) + dropped if run.start else 0
-    last = max(run.frames)
-    seen: list[int] = []  # packets, in the order that their frames came out
-    found: dict[int, int] = {}  # the packet of each frame delivered
+class _Outcome(NamedTuple):
+    clean: bool  # its first picture needs no other, unlike the recovery point of an intra refresh
+    seen: list[int]  # packets, in the order that their frames came out
+    absent: list[int]  # packets that gave no frame
+    found: dict[int, int]  # the packet of each frame delivered
+
+
+def _reach(decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, careful: bool) -> set[int]:
+    """Decode a run and check it against the index. Returns the frames that were delivered exactly."""
+    first = int(index.places[run.start]) if run.start else 0
+    outcome = _decode(decoder, index, run, deliver, careful, first)
+    if not outcome.clean or (decoder.faults and decoder.threads > 1):  # frame threads report faults late
+        return set()
+
+    # Leading pictures are shown before their keyframe. They need the one before it, and do not appear.
+    if index.ordered:
+        leading = [fault for fault in decoder.faults if index.places[fault] < first]
+        consistent = (np.diff(index.places[outcome.seen]) > 0).all()
+    else:
+        dropped = [n for n in outcome.absent if n not in decoder.faults]
+        reorders = run.start and decoder.codec.has_b_frames
+        leading = [n for i, n in enumerate(dropped, run.start + 1) if n == i and reorders]
+        if leading:
+            outcome = _decode(decoder, index, run, deliver, careful, first + len(leading))
+        consistent = outcome.absent == leading
+
+    faults = [fault for fault in decoder.faults if fault not in leading]
+    settled = int(index.packets.keyframes.argmax())  # a stream that was cut begins without its references
+    for place in sorted(run.frames):
+        start, number = max(index.starts[index.start_of[place]], settled), outcome.found.get(place)
+        last = index.order[place] if number is None else number
+        if (index.ordered and number is None) or any(start <= fault <= last for fault in faults):
+            if not careful:
+                return set()
+            seconds = index.timeline.seconds[place]
+            raise index.packets.source.error(
+                f"frame {place} ({seconds:.2f} s) is in a damaged part of the video"
+            )
+    if not consistent:
+        raise WrongIndexError
+    return set(outcome.found)
+
+
+def _decode(
+    decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, careful: bool, first: int
+) -> _Outcome:
+    """Where the index does not know the order, the first frame to come out is frame `first`."""
+    seen: list[int] = []
+    found: dict[int, int] = {}
     clean = run.start == 0
 
     def take(frames: list[av.VideoFrame]) -> None:
         nonlocal clean
         for frame in frames:
             number = frame.pts or 0
-            if number == run.start and frame.pict_type not in (PictureType.P, PictureType.B):
-                clean = True  # unlike the recovery point of an intra refresh
+            clean |= number == run.start and frame.pict_type not in (PictureType.P, PictureType.B)
             if index.places[number] >= 0:
                 place = int(index.places[number]) if index.ordered else first + len(seen)
                 seen.append(number)
@@ -107,58 +153,21 @@ def _decode_run(
                     found[place] = number
                     deliver(place, frame, decoder.pixel_aspect)
 
-    skip_of = _skipping(decoder, index, run)
-    number = run.start
+    skip_of = None if careful else _skipping(decoder, index, run)
+    number, last = run.start, max(run.frames)
     for number, packet in decoder.read_from(run.start):
-        take(decoder.decode(number, packet, skip_of(number)))
+        take(decoder.decode(number, packet, skip_of(number) if skip_of else "DEFAULT"))
         if number + 1 == run.stop if index.ordered else first + len(seen) > last:
             break
     take(decoder.drain())
-
-    if not clean or (decoder.faults and decoder.threads > 1):  # frame threads report faults late
-        return set()
-    if index.ordered:
-        if (np.diff(index.places[seen]) <= 0).any():
-            raise WrongIndexError
-        found |= {
-            place: int(index.order[place]) for place in run.frames if index.order[place] in decoder.faults
-        }
-        faults = [fault for fault in decoder.faults if fault == run.start or index.places[fault] >= first]
-    else:
-        absent = sorted(
-            set(np.flatnonzero(index.places[run.start : number + 1] >= 0) + run.start) - set(seen)
-        )
-        if not run.start or absent != list(range(run.start + 1, run.start + 1 + len(absent))):
-            _check_damage(index, decoder.faults, {place: int(index.order[place]) for place in run.frames})
-            if absent:
-                raise WrongIndexError
-        elif len(absent) != dropped:
-            if dropped:
-                raise WrongIndexError
-            return _decode_run(decoder, index, run, deliver, len(absent))
-        faults = [fault for fault in decoder.faults if fault not in absent]
-    _check_damage(index, faults, found)
-    return set(found)
+    expected = np.flatnonzero(index.places[run.start : number + 1] >= 0) + run.start
+    return _Outcome(clean, seen, sorted(set(expected.tolist()).difference(seen)), found)
 
 
-def _check_damage(index: FrameIndex, faults: list[int], packets: dict[int, int]) -> None:
-    """Refuse a frame that the decoder patched up, or that may be predicted from one."""
-    settled = int(
-        index.packets.keyframes.argmax()
-    )  # a stream that was cut begins with frames that lack references
-    for place, number in packets.items():
-        start = max(index.starts[index.start_of[place]], settled)
-        if any(start <= fault <= number for fault in faults):
-            seconds = index.timeline.seconds[place]
-            raise index.packets.source.error(
-                f"frame {place} ({seconds:.2f} s) is in a damaged part of the video"
-            )
-
-
-def _skipping(decoder: Decoder, index: FrameIndex, run: Run) -> Callable[[int], Skip]:
+def _skipping(decoder: Decoder, index: FrameIndex, run: Run) -> Callable[[int], Skip] | None:
     """For each packet of a run, what the decoder may leave out: what no wanted frame is predicted from."""
     if not index.ordered or index.verified or index.packets.codec not in _SKIPPING_CODECS:
-        return lambda number: "DEFAULT"
+        return None
     wanted = {int(index.order[frame]) for frame in run.frames}
     if index.packets.codec != "hevc" or run.stop - run.start <= len(wanted):
         return lambda number: "DEFAULT" if number in wanted else "NONREF"
