@@ -4,10 +4,11 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
+from fastdims import distributed
 from fastdims.errors import InputError
 
 MAX_TEXT_BYTES = 16 * 2**20
@@ -68,6 +69,22 @@ def atomic(path: Path | str) -> Iterator[Path]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked(folder: Path, wait: bool) -> Iterator[None]:
+    """Keeps other jobs out of a folder. The first process of a group holds the lock for all."""
+    from filelock import FileLock, Timeout
+
+    with ExitStack() as held:
+        if distributed.rank() == 0:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                held.enter_context(FileLock(folder / ".lock", timeout=-1 if wait else 0))
+            except Timeout:
+                raise InputError(f"{folder}: another job is writing to it") from None
+        distributed.barrier()
+        yield
 
 
 def write_bytes(path: Path | str, data: bytes) -> None:

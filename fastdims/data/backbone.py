@@ -12,6 +12,7 @@ from fastdims.errors import InputError
 from fastdims.files import reading
 from fastdims.presets import FrameSettings
 from fastdims.pretrained.image_text import ImageTextModel, is_image_text
+from fastdims.pretrained.loading import fastest_dtype
 
 
 class Backbone(nn.Module):
@@ -20,7 +21,7 @@ class Backbone(nn.Module):
     @torch.no_grad()
     def features(self, frames: Tensor) -> Tensor:
         """float16 on the CPU, as prepared data stores them."""
-        fast = frames.is_cuda or torch.cpu._is_avx512_bf16_supported()
+        fast = fastest_dtype(frames.device) != torch.float32
         with torch.autocast(frames.device.type, torch.bfloat16, enabled=fast):
             return self(frames).to("cpu", torch.float16)
 

@@ -14,7 +14,7 @@ from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import Prepared, Shard, digest, file_state
 from fastdims.data.text import TOKENIZER
 from fastdims.errors import InputError
-from fastdims.files import json_line, write_bytes, write_json
+from fastdims.files import json_line, locked, write_bytes, write_json
 from fastdims.presets import PRECOMPUTED, FrameSettings, differences
 from fastdims.progress import progress
 
@@ -47,7 +47,7 @@ def load(data: Path, recipe: Recipe) -> Prepared:
             os.environ.get("XDG_CACHE_HOME", "~/.cache"), "fastdims"
         )
         frames = recipe.frames and asdict(recipe.frames)
-        name = digest(str(data.absolute()), frames, recipe.need_title, dict(recipe.columns))
+        name = digest(str(data.absolute()), frames, dict(recipe.columns))
         prepared = prepare(data, Path(home, f"{data.stem[:40]}-{name}").expanduser(), recipe)
     return prepared
 
@@ -62,16 +62,19 @@ def require_frames(prepared: Prepared, frames: FrameSettings, feature_size: int)
 
 def prepare(manifest: Path, out: Path, recipe: Recipe) -> Prepared:
     """Writes the shards that are missing or out of date. Under `torchrun` each process writes its share."""
+    if not manifest.is_file():
+        raise InputError(f"{manifest}: {'not a manifest' if manifest.exists() else 'no such file'}")
     job = _Job(manifest, out, recipe)
     # The second round finds nothing to do where the processes share a file system.
     rounds = [(distributed.rank(), distributed.world_size()), (0, 1)][: min(2, distributed.world_size())]
-    for share in rounds:
-        job.split_words(*share)
-        distributed.barrier()
-    for share in rounds if job.frames else ():
-        job.encode_frames(*share)
-        distributed.barrier()
-    return job.finish()
+    with locked(out, wait=True):
+        for share in rounds:
+            job.split_words(*share)
+            distributed.barrier()
+        for share in rounds if job.frames else ():
+            job.encode_frames(*share)
+            distributed.barrier()
+        return job.finish()
 
 
 class _Job:
@@ -95,7 +98,7 @@ class _Job:
                     if number % processes == rank and not shards.is_whole(path):
                         yield path, rows
 
-            if processes == 1 and (file_state(str(self.manifest)) or (0,))[0] > PARALLEL_BYTES:
+            if processes == 1 and self.manifest.stat().st_size > PARALLEL_BYTES:
                 from joblib import Parallel, cpu_count, delayed
 
                 jobs = (delayed(shards.write_text_shard)(*job) for job in missing())

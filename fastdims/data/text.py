@@ -24,8 +24,9 @@ _PHRASE_GAP = re.compile(rf"(?<=[{_WIDE}])\s+|(?<=\S)\s+(?=[{_WIDE}])")
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ufeff\ud800-\udfff]")
 _IS_WIDE = re.compile(f"[{_WIDE}]").match
 _SENTENCE_END = re.compile(
-    r"[。！？]+[”’」』）]*|(?<![A-Z]\.[A-Z])(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)[.!?]+[\"'”’)]*(?=\s+[^\sa-z])"
-    rf"|[!?]+(?=[{_HAN}])|\n\s*\n"
+    r"[。！？]+[”’」』）]*|(?<![A-Z]\.[A-Z])(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)"
+    r"(?<![.!?])[.!?]++[\"'”’)]*+(?=\s+[^\sa-z])"
+    rf"|(?<![!?])[!?]++(?=[{_HAN}])|\n\s*\n"
 )
 _TAKES_NO_SPACE_BEFORE = {*".,;:!?%)]}”’-/…", "'s", "’s", "'S", "’S"}
 _TAKES_NO_SPACE_AFTER = set("([{“‘-/$£€¥#@")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from fastdims import distributed
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
-from fastdims.data.shards import digest, file_state
+from fastdims.data.shards import Prepared, digest, file_state
 from fastdims.errors import InputError
 from fastdims.files import atomic, json_line
 from fastdims.progress import log, progress
@@ -42,7 +42,7 @@ def summarize_manifest(
         return digest(method, row.id, row.content, [(file, file_state(file)) for file in row.files])
 
     def pending() -> Iterator[tuple[Row, str]]:
-        for place, row in enumerate(read_manifest(manifest, columns)):
+        for place, row in enumerate(_rows(manifest, columns)):
             if place % processes != rank:
                 continue
             if isinstance(row, Row) and not _is_done(done.get(key := key_of(row)), out):
@@ -50,7 +50,7 @@ def summarize_manifest(
             else:
                 advance()
 
-    total, done = sum(1 for _ in read_manifest(manifest, columns)), _read_journals(out)
+    total, done = sum(1 for _ in _rows(manifest, columns)), _read_journals(out)
     distributed.barrier()
     (out / "journal").mkdir(parents=True, exist_ok=True)
     with (
@@ -80,7 +80,7 @@ def _merge(
 ) -> Written:
     done, bad, noted, total = _read_journals(path.parent), [], 0, 0
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for row in read_manifest(manifest, columns):
+        for row in _rows(manifest, columns):
             if isinstance(row, BadRow):
                 entry = {"error": row.cause}
             else:
@@ -97,6 +97,10 @@ def _merge(
             f"{noted:,} rows have notes in {path}, such as that the article was too long to read whole"
         )
     return Written(path, total - len(bad), len(bad))
+
+
+def _rows(data: Path, columns: Mapping[str, str] | None) -> Iterator[Row | BadRow]:
+    return Prepared.open(data).rows() if data.is_dir() else read_manifest(data, columns)
 
 
 def _read_journals(out: Path) -> dict[str, str]:

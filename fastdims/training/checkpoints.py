@@ -35,7 +35,7 @@ class Position:
 
 def finished_epochs(out: Path, identity: str) -> list[dict[str, Any]] | None:
     """The scores of this very run, if the folder holds it finished."""
-    record = read_versioned(out / RECORD, FORMAT_VERSION) if (out / RECORD).exists() else {}
+    record = _read_record(out)
     return record.get("epochs") if record.get("identity") == identity else None
 
 
@@ -43,18 +43,19 @@ def check_free(out: Path, overwrite: bool, identity: str | None = None) -> bool:
     """Refuses a folder that holds another model. Returns whether it holds this run, unfinished."""
     if out.exists() and not out.is_dir():
         raise InputError(f"{out}: not a folder")
-    if overwrite or not any((out / name).exists() for name in (*_MODEL_FILES, RECORD, LAST)):
-        return False
-    record = read_versioned(out / RECORD, FORMAT_VERSION) if (out / RECORD).exists() else {"finished": True}
-    if record["finished"]:
-        raise InputError(f"{out} already holds a model; choose another folder, or pass --overwrite")
-    if identity in (None, record["identity"]):
+    record = _read_record(out)
+    unfinished = record.get("finished") is False
+    # Repeating a command resumes it, even one that said to overwrite.
+    if unfinished and identity in (None, record["identity"]):
         return True
-    if (out / LAST).exists() or (out / folder.WEIGHTS).exists():
+    held = (folder.WEIGHTS, LAST) if unfinished else (*_MODEL_FILES, RECORD, LAST)
+    if overwrite or not any((out / name).exists() for name in held):
+        return False
+    if unfinished:
         raise InputError(
             f"{out} holds an unfinished run of other data or settings; repeat those, or --overwrite"
         )
-    return False
+    raise InputError(f"{out} already holds a model; choose another folder, or pass --overwrite")
 
 
 def kept_checkpoints(model: Path) -> list[Path]:
@@ -118,6 +119,10 @@ def _serialised(tensors: dict[str, Tensor], metadata: dict[str, str] | None = No
     if not folder.all_finite(tensors):
         raise diverged()
     return safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+
+
+def _read_record(out: Path) -> dict[str, Any]:
+    return read_versioned(out / RECORD, FORMAT_VERSION) if (out / RECORD).exists() else {}
 
 
 def _epoch_file(out: Path, epoch: int) -> Path:

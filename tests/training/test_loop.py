@@ -9,8 +9,10 @@ from safetensors.torch import load_file
 
 from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
+from fastdims.data.prepare import Recipe, load
 from fastdims.errors import InputError
-from fastdims.training import loop
+from fastdims.files import locked
+from fastdims.training import loop, run
 from fastdims.training.evaluation import evaluate
 from tests.corpora import (
     PIXELS,
@@ -32,7 +34,7 @@ class Killed(BaseException):
 
 @pytest.fixture
 def data(tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "STRETCH", 1)
+    monkeypatch.setattr(run, "STRETCH", 1)
     return write_rows(tmp_path / "rows.jsonl", feature_rows(tmp_path, 16))
 
 
@@ -82,7 +84,7 @@ def test_a_full_disk_or_ctrl_c_loses_no_earlier_checkpoint(data, tmp_path, monke
     with pytest.raises(InputError, match="unfinished run of other data or settings"):
         train(data, out, {"seed": 1})
     with caplog.at_level("INFO", "fastdims"):
-        assert train(data, out) == train(data, tmp_path / "unbroken")
+        assert train(data, out, overwrite=True) == train(data, tmp_path / "unbroken")
     assert "at step 1" in caplog.text
 
 
@@ -117,9 +119,14 @@ def test_a_model_is_never_overwritten_unasked(data, tmp_path):
     assert files(out)["model.safetensors"] != before["model.safetensors"]
 
 
+def test_two_jobs_cannot_train_into_one_folder(data, tmp_path):
+    with locked(tmp_path / "model", wait=False), pytest.raises(InputError, match="another job"):
+        train(data, tmp_path / "model")
+
+
 def test_early_stopping_and_the_best_five(data, tmp_path, monkeypatch):
     scores = iter([0.1, 0.5, 0.2, 0.9, 0.3, 0.6, 0.4])
-    monkeypatch.setattr(loop._Run, "_validate", lambda *_: {"score": next(scores), "valid_loss": 1.0})
+    monkeypatch.setattr(run.Run, "_validate", lambda *_: {"score": next(scores), "valid_loss": 1.0})
     out = tmp_path / "model"
     assert len(train(data, out, {"epochs": 20, "patience": 3, "learning_rate": 0.05})) == 7
     kept = sorted((out / "checkpoints").iterdir())
@@ -175,9 +182,7 @@ def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
     data, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "model"
     train(data, out, PIXELS | {"backbone": str(tmp_path / "siglip"), "epochs": 1})
     route = Summarizer.from_pretrained(out, "cpu").route
-    prepared = loop.make_plan(
-        data, None, out, route.settings, {}, None, loop.Recipe(None, device="cpu")
-    ).train
+    prepared = load(data, Recipe(route.settings.frames, device="cpu"))
     batch = Dataset(prepared, route.folder.vocabulary, route.settings, torch.device("cpu")).batch(
         torch.arange(5).numpy()
     )

@@ -51,7 +51,7 @@ def commands(folder, name):
             "--predictions",
             own / "predictions.jsonl",
         ],
-        ["summarize", "--batch", data, "--model", shared / "model", "--out", own],
+        ["summarize", "--batch", own / "prepared", "--model", shared / "model", "--out", own],
     ]
     return [[*map(str, line), "--device=cpu"] for line in lines]
 
