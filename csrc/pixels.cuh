@@ -74,10 +74,9 @@ FASTDIMS_INLINE float3 tone_map(const float* tables, float3 rgb) {
   const auto mix = [=](const float* row) { return fmaxf(row[0] * wide.x + row[1] * wide.y + row[2] * wide.z, 1e-9f); };
   const float r = mix(gamut), g = mix(gamut + 3), b = mix(gamut + 6), brightest = fmaxf(r, fmaxf(g, b));
   const float peak = brightest * powf(0.2126f * r + 0.7152f * g + 0.0722f * b, boost);
-  const float room = 1 - knee, over = fmaxf(peak - knee, 1e-9f), top = fminf(peak, knee) + room * over / (room + over);
-  const float lost = 1 - top / peak, pale = 0.5f * lost * lost * lost * lost;
-  const auto shown = [=](float light) { return powf(top * (pale + (1 - pale) * light / brightest), 1 / 2.4f); };
-  return {shown(r), shown(g), shown(b)};
+  const float room = 1 - knee, over = fmaxf(peak - knee, 1e-9f);
+  const float gain = (fminf(peak, knee) + room * over / (room + over)) / brightest;
+  return {powf(r * gain, 1 / 2.4f), powf(g * gain, 1 / 2.4f), powf(b * gain, 1 / 2.4f)};
 }
 
 FASTDIMS_INLINE float3 to_rgb(const Surface& s, float y, float u, float v) {

@@ -57,9 +57,7 @@ class ToneMap(NamedTuple):
             light *= (0.2126 * light[0] + 0.7152 * light[1] + 0.0722 * light[2]) ** self.boost
         peak, room = light.max(axis=0), 1 - self.knee
         over = np.maximum(peak - self.knee, 1e-9)
-        top = np.minimum(peak, self.knee) + room * over / (room + over)
-        pale = 0.5 * np.square(np.square(1 - top / peak))  # light far too bright for the screen turns whiter
-        light = top * (pale + (1 - pale) * light / peak)
+        light *= (np.minimum(peak, self.knee) + room * over / (room + over)) / peak
         return (light ** (1 / GAMMA) * 255 + 0.5).astype(np.uint8)
 
 

@@ -87,9 +87,13 @@ class Source:
         videos = [stream for stream in videos if stream.codec_context]
         if not videos:
             raise self.error("FFmpeg has no decoder for its video stream")
-        chosen = max(videos, key=lambda s: (s.disposition & Disposition.default, s.height * s.width))
-        self.check_picture(chosen.height, chosen.width)
+        chosen = max(videos, key=_preference)
+        self.check_picture(chosen.codec_context.height, chosen.codec_context.width)
         return chosen
+
+
+def _preference(stream: av.VideoStream) -> tuple[int, int]:
+    return stream.disposition & Disposition.default, stream.codec_context.height * stream.codec_context.width
 
 
 def format_of(container: InputContainer) -> str:
@@ -98,4 +102,8 @@ def format_of(container: InputContainer) -> str:
 
 def demux(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
     """The stream's packets but for empty ones, which a decoder would take for the end."""
-    return (packet for packet in container.demux(stream) if packet.size)
+    for packet in container.demux(stream):
+        if packet.size:
+            yield packet
+        elif packet.pos is None and packet.dts is None:
+            return  # PyAV's mark of the end; past it, it trips on streams that began mid-file

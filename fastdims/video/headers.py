@@ -1,5 +1,6 @@
 """The few facts that FFmpeg reads from a file's headers and does not hand on."""
 
+import os
 import re
 import struct
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 Span = tuple[int, int]
+_ASF_HEADER, _ASF_PROPERTIES = b"\x30\x26\xb2\x75", b"\xa1\xdc\xab\x8c"  # how their GUIDs begin
 _HEVC_SLICE = re.compile(rb"\x00\x00\x01[\x00-\x3f](.)", re.DOTALL)
 
 
@@ -44,9 +46,14 @@ def mp4_display_offsets(path: Path, track: int, samples: int) -> np.ndarray | No
 
 
 def declared_size(path: Path) -> float:
-    """The least size in bytes that a Matroska, AVI or FLV header promises, or 0."""
+    """The least size in bytes that a Matroska, AVI, FLV, ASF or GIF file should have, or 0."""
     with path.open("rb") as file:
         head = file.read(1024)
+        if head.startswith(b"GIF8"):  # it ends with a trailer
+            size = file.seek(-1, os.SEEK_END) + 1
+            return size if file.read() in (b";", b"\0") else size + 1
+    if head.startswith(_ASF_HEADER):
+        return int.from_bytes(head.partition(_ASF_PROPERTIES)[2][36:44], "little")
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
         return size if size < 2**32 - 1 else 0

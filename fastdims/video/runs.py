@@ -107,7 +107,7 @@ def _reach(decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, care
     # Leading pictures are shown before their keyframe. They need the one before it, and do not appear.
     if index.ordered:
         leading = [fault for fault in decoder.faults if index.places[fault] < first]
-        consistent = (np.diff(index.places[outcome.seen]) > 0).all()
+        consistent = bool((np.diff(index.places[outcome.seen]) > 0).all())
     else:
         dropped = [n for n in outcome.absent if n not in decoder.faults]
         reorders = run.start and decoder.codec.has_b_frames

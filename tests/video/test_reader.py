@@ -135,7 +135,17 @@ def test_not_a_file(tmp_path):
 
 @pytest.mark.parametrize("kept", [0.02, 0.6, 0.97])
 @pytest.mark.parametrize(
-    "name", ["plain.mp4", "header_first.mp4", "h264.mkv", "h264.avi", "h264.ts", "h264.flv"]
+    "name",
+    [
+        "plain.mp4",
+        "header_first.mp4",
+        "h264.mkv",
+        "h264.avi",
+        "h264.ts",
+        "h264.flv",
+        "wmv2.wmv",
+        "animation.gif",
+    ],
 )
 def test_truncated(awkward, tmp_path, name, kept):
     data = awkward(name).read_bytes()
