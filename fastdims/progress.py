@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -14,7 +14,7 @@ log = logging.getLogger("fastdims")
 
 @contextmanager
 def progress(description: str, total: float | None, done: int = 0) -> Iterator[Callable[..., None]]:
-    """Yields `advance(steps=1, status="")`. The bar shows on a terminal only, and from one process."""
+    """Yields `advance(steps=1, status=None)`. The bar shows on a terminal only, and from one process."""
     from rich import progress as bars
     from rich.console import Console
 
@@ -31,7 +31,12 @@ def progress(description: str, total: float | None, done: int = 0) -> Iterator[C
         disable=not console.is_terminal or os.environ.get("RANK", "0") != "0",
     ) as bar:
         task = bar.add_task(description, total=total, completed=done, status="")
-        yield lambda steps=1, status="": bar.update(task, advance=steps, status=status)
+
+        def advance(steps: float = 1, status: str | None = None) -> None:
+            fields: dict[str, Any] = {} if status is None else {"status": status}
+            bar.update(task, advance=steps, **fields)
+
+        yield advance
 
 
 def track(items: Iterable[T], description: str, total: float | None = None) -> Iterator[T]:

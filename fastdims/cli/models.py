@@ -108,7 +108,7 @@ def ablate(
     column: options.Columns = None,
     device: options.Device = None,
 ) -> None:
-    """Train and score DIMS and its four ablations: the paper's Table 2 on your data."""
+    """Train and score DIMS and the paper's four ablations."""
     changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
     from fastdims.distributed import process_group, rank
     from fastdims.training.ablation import ablate
@@ -146,7 +146,7 @@ def doctor(device: options.Device = None) -> None:
     if not on_gpu:
         print(f"{'kernels':<14}not checked: without a GPU every op takes its PyTorch path")
         return
-    from fastdims.ops.selfcheck import check_kernels
+    from fastdims.training.selfcheck import check_kernels
 
     failed = False
     for kernel, fault in check_kernels(chosen):

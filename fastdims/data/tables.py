@@ -5,6 +5,7 @@ import json
 import re
 from collections import deque
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,6 +23,7 @@ _BETWEEN_RECORDS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder(strict=False)
 
 
+@lru_cache(256)
 def column_name(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", header.strip().lower())
 

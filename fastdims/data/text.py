@@ -22,6 +22,7 @@ _WORD = re.compile(
 )
 _PHRASE_GAP = re.compile(rf"(?<=[{_WIDE}])\s+|(?<=\S)\s+(?=[{_WIDE}])")
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ufeff\ud800-\udfff]")
+_HAS_HAN = re.compile(f"[{_HAN}]").search
 _IS_WIDE = re.compile(f"[{_WIDE}]").match
 _SENTENCE_END = re.compile(
     r"[。！？]+[”’」』）]*|(?<![A-Z]\.[A-Z])(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)"
@@ -38,11 +39,14 @@ def clean(text: str) -> str:
 
 def split_words(text: str) -> list[str]:
     """The words and punctuation marks of cleaned text, as written. Only white space is left out."""
-    words = []
-    for chinese, other in _WORD.findall(text):
-        if chinese:
-            import rjieba
+    found = _WORD.findall(text)
+    if not _HAS_HAN(text):
+        return [other for _, other in found]
+    import rjieba
 
+    words = []
+    for chinese, other in found:
+        if chinese:
             words += rjieba.cut(chinese)
         else:
             words.append(other)

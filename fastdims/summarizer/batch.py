@@ -82,7 +82,7 @@ def _merge(
     with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
         for row in _rows(manifest, columns):
             if isinstance(row, BadRow):
-                entry = {"error": row.cause}
+                entry: dict[str, Any] = {"error": row.cause}
             else:
                 entry = json.loads(done.get(key_of(row), '{"error": "it changed during the run"}'))
             if "error" in entry:

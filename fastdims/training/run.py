@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -111,8 +112,8 @@ class Run:
         saved_at = began
         with progress(f"Epoch {epoch}/{self.epochs}", len(batches), first) as advance:
             for at in range(first, len(batches), STRETCH):
-                loss = self._stretch(stretch := batches[at : at + STRETCH])
-                advance(len(stretch), f"loss {loss:.2f}")
+                loss = self._stretch(batches[at : at + STRETCH], advance)
+                advance(0, f"loss {loss:.2f}")
                 if writer:
                     writer.add_scalar("train/loss", loss, position.step)
                 due = time.monotonic() - saved_at >= 60 * own.checkpoint_minutes
@@ -135,7 +136,7 @@ class Run:
         listed = ", ".join(f"{name} {scores[name]:.4g}" for name in shown if name in scores)
         log.info(f"Epoch {epoch}/{self.epochs}: {listed} ({time.monotonic() - began:.0f} s)")
 
-    def _stretch(self, batches: list[np.ndarray]) -> float:
+    def _stretch(self, batches: list[np.ndarray], advance: Callable[[], None]) -> float:
         position, rank, processes = self.position, distributed.rank(), distributed.world_size()
         torch.manual_seed(int(digest(self.settings.seed, position.step, rank)[:15], 16))
         losses = []
@@ -144,6 +145,7 @@ class Run:
             self.step.set_learning_rate(rate)
             losses.append(self.step(self.data.batch(np.ascontiguousarray(rows[rank::processes]))))
             position.step += 1
+            advance()
         if not math.isfinite(total := torch.stack(losses).sum().item()):
             raise diverged()
         position.loss_sum += total

@@ -116,6 +116,16 @@ def test_doctor():
     assert done.code == 0 and torch.__version__.split("+")[0] in done.out and "video" in done.out
 
 
+def test_doctor_fails_if_a_kernel_does(monkeypatch):
+    monkeypatch.setattr("fastdims.distributed.pick_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "a GPU")
+    monkeypatch.setattr(
+        "fastdims.training.selfcheck.check_kernels", lambda _: [("one", "off by 2"), ("two", None)]
+    )
+    done = fastdims("doctor")
+    assert done.code == 1 and "one: FAILED: off by 2" in done.out and "two: ok" in done.out
+
+
 def test_the_demo_learns_all_three_parts(tmp_path, monkeypatch):
     monkeypatch.setitem(demo.SPLITS, "valid", 20)
     monkeypatch.setitem(demo.SPLITS, "test", 40)
