@@ -17,7 +17,7 @@ import torch
 from bench.measure import machine, peak_memory
 from bench.video import readers
 from bench.video.clips import CLIPS, SECONDS, Clip, encoded, longest_video, repeated
-from fastdims.video import Evenly, EveryNth, SegmentMiddles, read_frames, read_many
+from fastdims.video import EveryNth, SegmentMiddles, probe, read_frames, read_many
 from fastdims.video.index import known_indexes
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU, test_video_gpu.py runs instead")
@@ -146,7 +146,8 @@ def test_two_hours(timed, clip_file, tiny, tmp_path, suffix, contender):
     """Ten frames at full size."""
     clip = CLIPS[0] if tiny else Clip("hevc", 1080, 250)
     path = repeated(clip_file(clip), tmp_path / f"long.{suffix}", 2 if tiny else 7200 // SECONDS)
-    indices = read_frames(path, Evenly(10), size=(8, 8)).indices
+    step = probe(path).frames // 11  # a tenth would land on the same keyframe of the loop every time
+    indices = list(range(step, 11 * step, step))
 
     def job():
         return readers.PEERS.get(contender, readers.fastdims)(path, indices, None, THREADS)

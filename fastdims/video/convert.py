@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import cast
 
 import av
@@ -55,15 +56,18 @@ def lines_of(plane: VideoPlane, dtype: type[np.generic] = np.uint8) -> np.ndarra
 
 def _scale(frame: av.VideoFrame, size: Size, deep: bool) -> np.ndarray:
     """RGB as [3, H, W] of 8 bits, or if `deep` of 16."""
-    if not hasattr(_local, "scaler"):
-        _local.scaler = VideoReformatter()  # keeps its filters from frame to frame
+    if not hasattr(_local, "scalers"):
+        _local.scalers = lru_cache(2)(
+            lambda size: VideoReformatter()
+        )  # each keeps its filters for the next frame
+    scaler = _local.scalers(size)
     color_range = "JPEG" if is_full_range(frame) else "MPEG"
     options = {"src_colorspace": matrix_of(frame).name, "src_color_range": color_range, "threads": 1}
     if size == (frame.height, frame.width) and not deep:  # bit for bit what other FFmpeg readers give
-        return _local.scaler.reformat(frame, format="rgb24", **options).to_ndarray().transpose(2, 0, 1)
+        return scaler.reformat(frame, format="rgb24", **options).to_ndarray().transpose(2, 0, 1)
     # With chroma at full resolution, planar output is several times as fast as packed.
     planar, dtype = ("gbrp16le", np.uint16) if deep else ("gbrp", np.uint8)
-    scaled = _local.scaler.reformat(frame, size[1], size[0], planar, interpolation=_RESIZING, **options)
+    scaled = scaler.reformat(frame, size[1], size[0], planar, interpolation=_RESIZING, **options)
     green, blue, red = (lines_of(plane, dtype)[:, : size[1]] for plane in scaled.planes)
     return np.stack([red, green, blue])
 

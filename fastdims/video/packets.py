@@ -2,6 +2,8 @@
 
 from array import array
 from dataclasses import dataclass
+from itertools import chain
+from operator import attrgetter
 
 import av
 import numpy as np
@@ -85,11 +87,10 @@ def _ends_in_a_packet(size: int, last_position: int) -> bool:
 
 def _read_mp4_table(source: Source, container: InputContainer, stream: av.VideoStream) -> np.ndarray | None:
     """The same as `_scan`, from the header alone: time does not grow with the file's size."""
-    entries = array("q")
-    for entry in stream.index_entries:
-        entries.extend((entry.pos, entry.size, entry.timestamp, entry.timestamp, entry.flags & 3))
-    table = np.array(entries).reshape(-1, 5).T.copy()
-    positions, sizes, stamps, _, _ = table
+    fields = map(attrgetter("pos", "size", "timestamp", "flags"), stream.index_entries)
+    positions, sizes, decode_stamps, flags = (
+        np.fromiter(chain.from_iterable(fields), np.int64).reshape(-1, 4).T
+    )
     if (positions + sizes > source.size).any():
         raise source.error("the file is truncated")
     # An edit list can drop and repeat samples.
@@ -101,8 +102,10 @@ def _read_mp4_table(source: Source, container: InputContainer, stream: av.VideoS
     first = next(demux(container, stream), None)
     if first is None or first.pts is None:
         raise source.error("the file is damaged")
-    stamps += offsets + (first.pts - stamps[0] - offsets[0])
-    return table
+    stamps = decode_stamps + offsets
+    return np.stack(
+        [positions, sizes, stamps + (first.pts - stamps[0]), decode_stamps, flags & (_KEYFRAME | _DISCARD)]
+    )
 
 
 def _scan(source: Source, container: InputContainer, stream: av.VideoStream) -> np.ndarray:

@@ -42,6 +42,7 @@ class Frames:
     data: torch.Tensor  # [N, 3, H, W], upright RGB
     indices: list[int]
     seconds: list[float]  # from the first frame
+    preview: torch.Tensor | None = None  # the same frames, small, if asked for
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Options(TypedDict, total=False):
     device: str | torch.device
     dtype: torch.dtype | None
     normalize: Normalize | None
+    preview: int | None
     stream: int | None
     decoder: Engine
 
@@ -82,6 +84,7 @@ def read_frames(
     device: str | torch.device = "cpu",
     dtype: torch.dtype | None = None,
     normalize: Normalize | None = None,
+    preview: int | None = None,
     stream: int | None = None,
     decoder: Engine = "auto",
     threads: int | None = None,
@@ -91,26 +94,27 @@ def read_frames(
     `indices` may repeat and come in any order, or be a sampler. `size` is (height, width), by default that of
     the first frame as shown. The picture is stretched to it, or with `crop` keeps its shape and loses its
     edges. The data is uint8; or with a floating `dtype` runs from 0 to 1, before `normalize=(mean, std)`.
+    `preview` asks for the frames again, as uint8 in their own shape with a short side no longer than it.
     """
     device, dtype = _resolve(device), dtype or (torch.float32 if normalize else torch.uint8)
     threads = min(torch.get_num_threads(), _DEFAULT_MAX_THREADS) if threads is None else threads
     _check_options(size, device, dtype, normalize, decoder, threads)
+    if preview is not None and preview < 1:
+        raise InputError(f"preview must be at least 1, not {preview}")
     source = Source.of(Path(path), stream)
 
     def read(index: FrameIndex) -> Frames:
         chosen = _choose(index, indices)
-        height, width = size or index.size
-        source.check_picture(height, width)
-        if len(chosen) * 3 * height * width * dtype.itemsize > MAX_OUTPUT_BYTES:
-            limit = f"{MAX_OUTPUT_BYTES >> 30} GiB"
-            raise source.error(
-                f"{len(chosen)} frames of {width}x{height} are past the limit of {limit} for one read"
-            )
         # Cropping by default keeps the shape of frames that come after a change of resolution.
-        output = Output((height, width), crop or size is None, device, dtype, normalize)
-        return Frames(
-            _decode(index, chosen, output, decoder, threads), chosen, index.timeline.seconds[chosen].tolist()
-        )
+        outputs = [
+            Output((size[0], size[1]) if size else index.size, crop or not size, device, dtype, normalize)
+        ]
+        if preview:
+            zoom = min(preview / min(index.size), 1)
+            small = round(index.size[0] * zoom), round(index.size[1] * zoom)
+            outputs.append(Output(small, True, device, torch.uint8, None))
+        data, *previews = _decode(index, chosen, outputs, decoder, threads)
+        return Frames(data, chosen, index.timeline.seconds[chosen].tolist(), *previews)
 
     with _naming(source):
         with suppress(WrongIndexError):
@@ -217,30 +221,36 @@ def _choose(index: FrameIndex, indices: Choice) -> list[int]:
 
 
 def _decode(
-    index: FrameIndex, chosen: list[int], output: Output, decoder: Engine, threads: int
-) -> torch.Tensor:
+    index: FrameIndex, chosen: list[int], outputs: list[Output], decoder: Engine, threads: int
+) -> list[torch.Tensor]:
+    source, device = index.packets.source, outputs[0].device
+    for output in outputs:
+        height, width = output.size
+        source.check_picture(height, width)
+        if len(chosen) * 3 * height * width * output.dtype.itemsize > MAX_OUTPUT_BYTES:
+            limit = f"the limit of {MAX_OUTPUT_BYTES >> 30} GiB for one read"
+            raise source.error(f"{len(chosen)} frames of {width}x{height} are past {limit}")
     rows = defaultdict(list)
     for row, frame in enumerate(chosen):
         rows[frame].append(row)
-    fused = output.device.type == "cuda" and not cuda.obstacle(output.device)
-    canvas = cuda.KernelCanvas(len(chosen), output) if fused else CpuCanvas(len(chosen), output)
+    fused = device.type == "cuda" and not cuda.obstacle(device)
+    canvases = [cuda.KernelCanvas(len(chosen), o) if fused else CpuCanvas(len(chosen), o) for o in outputs]
 
     def draw(place: int, frame: av.VideoFrame, pixel_aspect: float) -> None:
-        canvas.draw(rows[place], frame, pixel_aspect)
+        for canvas in canvases:
+            canvas.draw(rows[place], frame, pixel_aspect)
 
     if fused and (decoder == "nvdec" or (decoder == "auto" and _repays_nvdec(index, chosen, threads))):
         # Software is the judge of a file that NVDEC fails on.
-        with suppress(av.FFmpegError, InputError, WrongIndexError), torch.cuda.device(output.device):
-            decode_frames(index, rows, draw, 1, cuda.nvdec(output.device))
-            return canvas.finish()
+        with suppress(av.FFmpegError, InputError, WrongIndexError), torch.cuda.device(device):
+            decode_frames(index, rows, draw, 1, cuda.nvdec(device))
+            return [canvas.finish() for canvas in canvases]
     decode_frames(index, rows, draw, threads)
-    return canvas.finish()
+    return [canvas.finish() for canvas in canvases]
 
 
 def _repays_nvdec(index: FrameIndex, chosen: list[int], threads: int) -> bool:
     if threads > _NVDEC_MAX_THREADS or index.packets.codec not in _NVDEC_CODECS:
         return False
-    return (
-        sum(run.stop - run.start for run in plan(index, chosen)) * index.packets.pixels
-        >= _NVDEC_MIN_PIXELS * threads
-    )
+    packets = sum(run.stop - run.start for run in plan(index, chosen))
+    return packets * index.packets.pixels >= _NVDEC_MIN_PIXELS * threads

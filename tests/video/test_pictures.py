@@ -115,6 +115,13 @@ def test_crop_keeps_the_shape_and_the_centre(plain):
     assert torch.equal(read_frames(plain, [9], size=(10, 48), crop=True).data, half[:, :, 11:21])
 
 
+@pytest.mark.parametrize(("side", "size"), [(32, (32, 48)), (360, (64, 96))])
+def test_a_preview_shows_the_same_frames_in_their_own_shape(plain, side, size):
+    frames = read_frames(plain, [50, 9], size=(8, 8), dtype=torch.float32, preview=side)
+    assert torch.equal(frames.preview, read_frames(plain, [50, 9], size=size).data)
+    assert torch.equal(frames.data, read_frames(plain, [50, 9], size=(8, 8), dtype=torch.float32).data)
+
+
 def test_frames_after_a_change_of_resolution_take_the_first_size(tmp_path):
     path = resolution_change(tmp_path / "a.ts")
     truth, frames = sequential(path), read_frames(path, [FRAMES - 1, 3, 45]).data
