@@ -7,21 +7,12 @@ import torch
 
 from bench import floors
 from bench.baseline import search
-from bench.baseline.model import TextbookDIMS
 from bench.baseline.training import TextbookStep
 from bench.measure import graphed
-from bench.workloads import CONTENDERS
-from fastdims import DIMS
+from bench.workloads import CONTENDERS, twins
 from fastdims.model.predictor import Predictor
 from fastdims.settings import OptimizerSettings, SearchSettings
 from fastdims.training.step import TrainingStep
-
-
-def twins(config, device):
-    """The baseline runs its LSTM unpacked, which is the faster way."""
-    model, textbook = DIMS(config), TextbookDIMS(config, packed=False)
-    textbook.load_state_dict(model.state_dict())
-    return model, textbook.to(device)
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)

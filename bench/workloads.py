@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 import torch
 
+from bench.baseline.model import TextbookDIMS
 from fastdims.model.batch import Batch
 from fastdims.model.config import EOS, PAD, DIMSConfig
+from fastdims.model.dims import DIMS
 
 
 @dataclass(frozen=True)
@@ -59,3 +61,15 @@ WORKLOADS = {
     "batch256": Workload(rows=256),
     "long": Workload(source=400, target=100, config=DIMSConfig.paper(hidden_size=256)),
 }
+
+
+def twins(config: DIMSConfig, device: torch.device) -> tuple[DIMS, TextbookDIMS]:
+    """With the same weights. The baseline runs its LSTM unpacked, which is the faster way."""
+    model, textbook = DIMS(config), TextbookDIMS(config, packed=False)
+    textbook.load_state_dict(model.state_dict())
+    return model, textbook.to(device)
+
+
+def filled(words: list[str], size: int) -> list[str]:
+    """A vocabulary of just that size."""
+    return [*words, *(f"word{number}" for number in range(size))][:size]

@@ -16,10 +16,15 @@ SIZES = {
     "attention_heads": 2,
 }
 VARIANTS = {
-    "default": DIMSConfig(**SIZES, dropout=0.0),
+    "default": DIMSConfig(**SIZES, dropout=0.0, word_dropout=0.0),
     "paper": DIMSConfig.paper(**SIZES),
     "coverage": DIMSConfig(
-        **SIZES, dropout=0.0, coverage_weight=1.0, label_smoothing=0.1, pretrained_similarity=True
+        **SIZES,
+        dropout=0.0,
+        word_dropout=0.0,
+        coverage_weight=1.0,
+        label_smoothing=0.1,
+        pretrained_similarity=True,
     ),
     "no-global-attention": DIMSConfig.paper(**SIZES, global_attention=False),
     "no-self-attention": DIMSConfig.paper(**SIZES, conditional_self_attention=False),

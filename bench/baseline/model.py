@@ -107,6 +107,8 @@ class TextbookDIMS(nn.Module):
         return self
 
     def embed(self, ids: Tensor) -> Tensor:
+        if self.training and self.config.word_dropout:
+            ids = ids.where(torch.rand(ids.shape, device=ids.device) >= self.config.word_dropout, UNK)
         return self.dropout(self.embedding(ids.where(ids < self.config.vocab_size, UNK)))
 
     def encode(self, batch: Batch) -> tuple[Article | None, State | None, Tensor | None]:
@@ -140,7 +142,10 @@ class TextbookDIMS(nn.Module):
             logits = self.selector.score(by_segment.repeat_interleave(size, 1) + rest * frames)  # eq. 19-20
             if config.frame_matching:
                 mean_word = (embedded * mask[..., None]).sum(1) / batch.source_length.clamp(min=1)[:, None]
-                logits = logits + frames @ self.selector.wanted(mean_word)[..., None]
+                logits = (
+                    logits
+                    + 5 * F.cosine_similarity(frames, self.selector.wanted(mean_word)[:, None], 2)[..., None]
+                )
             logits = logits[:, :count, 0] + (100 * batch.similarity if config.pretrained_similarity else 0)
             logits = logits.masked_fill(~present[:, :count], -torch.inf)
         if not config.summary:

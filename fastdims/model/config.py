@@ -35,7 +35,7 @@ class DIMSConfig:
     co_attention: Literal["none", "softmax"] = "softmax"
     output_activation: Literal["sigmoid", "tanh"] = "tanh"
     frame_matching: bool = True
-    """Add a frame-article product to the cover score, which eq. 19-20 leave linear in the frame."""
+    """Add a frame-article cosine to the cover score, which eq. 19-20 leave linear in the frame."""
     pretrained_similarity: bool = False
     """Start the cover score from `Batch.similarity`, an image-text model's match."""
     cover_loss: Literal["hinge", "softmax"] = "softmax"
@@ -43,13 +43,15 @@ class DIMSConfig:
     coverage_weight: float = 0.0
     label_smoothing: float = 0.0
     dropout: float = 0.2
+    word_dropout: float = 0.0
+    """The share of words that training reads as unknown, which teaches the pointer to rely on their context."""
 
     def __post_init__(self) -> None:
         sizes = "embedding_size hidden_size segment_length attention_layers attention_heads"
         require(self, sizes, lambda value: value >= 1, "at least 1")
         require(self, "vocab_size", lambda value: value > EOS, f"above {EOS}")
         require(self, "frame_feature_size margin coverage_weight", lambda value: value >= 0, "at least 0")
-        require(self, "dropout label_smoothing", lambda value: 0 <= value < 1, "in [0, 1)")
+        require(self, "dropout word_dropout label_smoothing", lambda value: 0 <= value < 1, "in [0, 1)")
         require(self, "co_attention", ("none", "softmax").__contains__, "none or softmax")
         require(self, "output_activation", ("sigmoid", "tanh").__contains__, "sigmoid or tanh")
         require(self, "cover_loss", ("hinge", "softmax").__contains__, "hinge or softmax")
@@ -76,5 +78,6 @@ class DIMSConfig:
             "cover_loss": "hinge",
             "label_smoothing": 0.0,
             "dropout": 0.0,
+            "word_dropout": 0.0,
         }
         return cls(**as_printed | changes)

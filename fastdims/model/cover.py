@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from fastdims.model.batch import Batch
 from fastdims.model.config import DIMSConfig
 from fastdims.model.encoding import Encoding
+from fastdims.ops.cover_logits import cover_logits
 from fastdims.ops.masks import length_mask
 
 _SIMILARITY_SCALE = 100.0  # about the temperature at which CLIP and SigLIP were trained
@@ -24,36 +25,35 @@ class CoverSelector(nn.Module):
 
     def forward(self, encoding: Encoding, batch: Batch) -> Tensor:
         """[B, N]: the logit of eq. 20, and -inf on padding."""
-        frames, conditional, aware = (
-            encoding.frames,
-            encoding.conditional_segments,
-            encoding.article_aware_segments,
-        )
-        assert frames is not None and conditional is not None
+        assert encoding.frames is not None and encoding.conditional_segments is not None
         assert batch.frames is not None and batch.frame_count is not None
-        first, second = self.fusion_gates(encoding.article).sigmoid()[:, None, None].split(1, 3)  # eq. 21-22
-        fused = frames.lerp(conditional[:, :, None], first)  # eq. 19
-        if aware is not None:
-            fused = fused.addcmul(second, aware[:, :, None] - frames)
-        logits = self.score(fused).flatten(1)
+        wanted = None
         if self.config.frame_matching:
             mask = length_mask(batch.source_length, batch.source.shape[1])
-            mean_word = (encoding.embedded * mask[..., None]).sum(1) / batch.source_length.clamp(min=1)[
-                :, None
-            ]
-            logits = logits + (frames.flatten(1, 2) @ self.wanted(mean_word)[..., None]).squeeze(2)
-        logits = logits[:, : batch.frames.shape[1]].to(torch.promote_types(logits.dtype, torch.float32))
+            total = (encoding.embedded * mask[..., None]).sum(1)
+            wanted = self.wanted(total / batch.source_length.clamp(min=1)[:, None])
+        logits = cover_logits(
+            encoding.frames,
+            batch.frame_count,
+            encoding.conditional_segments,
+            encoding.article_aware_segments,
+            self.fusion_gates(encoding.article),  # eq. 21-22
+            self.score.weight,
+            self.score.bias,
+            wanted,
+        )[:, : batch.frames.shape[1]]
         if self.config.pretrained_similarity and batch.similarity is not None:
-            logits = logits.add(batch.similarity, alpha=_SIMILARITY_SCALE)
-        return logits.where(length_mask(batch.frame_count, logits.shape[1]), -torch.inf)
+            return logits.add(batch.similarity, alpha=_SIMILARITY_SCALE)
+        return logits
 
     def loss(self, logits: Tensor, cover: Tensor) -> Tensor:
         if self.config.cover_loss == "softmax":
             finite = logits.clamp(min=torch.finfo(logits.dtype).min)  # a row with no frames must not give NaN
             return F.cross_entropy(finite, cover, ignore_index=-1, reduction="sum")
-        scores, positive = (
-            logits.sigmoid(),
-            torch.arange(logits.shape[1], device=cover.device) == cover[:, None],
-        )
-        hinge = (scores - (scores * positive).sum(1, keepdim=True) + self.config.margin).relu()  # eq. 23
-        return hinge.where(~positive & (logits != -torch.inf) & (cover >= 0)[:, None], 0).sum()
+        scores = logits.sigmoid().masked_fill(
+            logits.isneginf(), -self.config.margin
+        )  # padding is never within it
+        hinges = F.multi_margin_loss(scores, cover.clamp(min=0), margin=self.config.margin, reduction="none")
+        return (
+            hinges.dot((cover >= 0).to(hinges.dtype)) * scores.shape[1]
+        )  # eq. 23; torch's is a mean over frames

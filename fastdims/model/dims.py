@@ -103,7 +103,10 @@ class DIMS(nn.Module):
         ids, teaching = batch.source, self.config.summary and batch.target is not None
         if teaching and batch.target is not None:
             ids = torch.cat([ids, torch.full_like(ids[:, :1], BOS), batch.target[:, :-1]], 1)
-        embedded = self.dropout(self.embedding(ids.masked_fill(ids >= self.config.vocab_size, UNK)))
+        unknown = ids >= self.config.vocab_size
+        if self.training and self.config.word_dropout:
+            unknown |= torch.rand(ids.shape, device=ids.device) < self.config.word_dropout
+        embedded = self.dropout(self.embedding(ids.masked_fill(unknown, UNK)))
         if not teaching:
             return embedded, None
         source, previous = embedded.split([batch.source.shape[1], ids.shape[1] - batch.source.shape[1]], 1)

@@ -60,7 +60,20 @@ class _Cases:
         return self.through(nn.PointerGenerator(_WIDTH, _WORDS), *inputs, last, method=method)
 
     def model(self) -> DIMS:
-        return DIMS(DIMSConfig(vocab_size=_WORDS, frame_feature_size=0, dropout=0.0))
+        return DIMS(DIMSConfig(vocab_size=_WORDS, frame_feature_size=0, dropout=0.0, word_dropout=0.0))
+
+    def cover_selector(self) -> list[Tensor]:
+        config = DIMSConfig(
+            _WORDS,
+            frame_feature_size=8,
+            summary=False,
+            conditional_self_attention=False,
+            global_attention=False,
+        )
+        batch = self.batch._replace(
+            frames=self.normal(2, 9, 8), frame_count=self.lengths, cover=self.lengths - 1
+        )
+        return self.through(DIMS(config).eval(), batch)
 
     def beam_search(self) -> list[Tensor]:
         """Three calls, of which a GPU replays the last two."""
@@ -81,6 +94,7 @@ _CASES: dict[str, Callable[[_Cases], list[Tensor]]] = {
     "additive attention": _Cases.additive_attention,
     "pointer loss": partial(_Cases.pointer, method="loss"),
     "copy distribution": partial(_Cases.pointer, method="forward"),
+    "cover selector": _Cases.cover_selector,
     "decoder step, top k and beam selection": _Cases.beam_search,
     "decoder and optimizer": _Cases.training,
 }

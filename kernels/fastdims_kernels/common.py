@@ -52,6 +52,21 @@ def store_tile(matrix, rows, row_mask, columns, width, values):
 
 
 @triton.jit
+def load_vector(vector, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    return tl.load(vector + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def store_vector(vector, values, WIDTH: tl.constexpr):
+    tl.store(vector + tl.arange(0, values.shape[0]), values, tl.arange(0, values.shape[0]) < WIDTH)
+
+
+@triton.jit
+def inner_product(left, right, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    return tl.sum(load_vector(left, WIDTH, BLOCK) * load_vector(right, WIDTH, BLOCK))
+
+
+@triton.jit
 def sigmoid(x):
     return tl.fdiv(1.0, 1.0 + tl.exp(tl.minimum(-x, 80.0)))
 

@@ -10,7 +10,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import load_tile, sigmoid, tanh, tile_size
+from fastdims_kernels.common import (
+    inner_product,
+    load_tile,
+    load_vector,
+    sigmoid,
+    store_vector,
+    tanh,
+    tile_size,
+)
 
 TILE = tl.constexpr(8192)
 """The elements of a tile of weights or memory: 32 for each thread of 8 warps."""
@@ -21,21 +29,6 @@ def decoder_sizes(values: Tensor, keys: Tensor, query: Tensor) -> dict[str, Any]
     blocks = {f"BLOCK_{name}": tile_size(size) for name, size in sizes.items()}
     places = max(1, min(64, TILE.value // max(blocks["BLOCK_VALUE"], blocks["BLOCK_KEY"])))
     return sizes | blocks | {"GATED": values.shape[1] == 2, "PLACES": places, "num_warps": 8, "num_stages": 1}
-
-
-@triton.jit
-def load_vector(vector, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    return tl.load(vector + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH, other=0.0).to(tl.float32)
-
-
-@triton.jit
-def store_vector(vector, values, WIDTH: tl.constexpr):
-    tl.store(vector + tl.arange(0, values.shape[0]), values, tl.arange(0, values.shape[0]) < WIDTH)
-
-
-@triton.jit
-def inner_product(left, right, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    return tl.sum(load_vector(left, WIDTH, BLOCK) * load_vector(right, WIDTH, BLOCK))
 
 
 @triton.jit

@@ -4,15 +4,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import dot_precision, launcher, load_tile, sigmoid, store_tile, tanh, tile_size
-from fastdims_kernels.decoder_attention import (
-    attend,
-    decoder_sizes,
+from fastdims_kernels.common import (
+    dot_precision,
     inner_product,
+    launcher,
+    load_tile,
     load_vector,
-    matvec,
+    sigmoid,
+    store_tile,
     store_vector,
+    tanh,
+    tile_size,
 )
+from fastdims_kernels.decoder_attention import attend, decoder_sizes, matvec
 from fastdims_kernels.lstm_cell import add_gates, load_gates, lstm_cell
 
 UNITS = tl.constexpr(16)

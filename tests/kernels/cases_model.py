@@ -52,7 +52,7 @@ def many_tokens():
 
 
 def default_with_coverage():
-    config = DIMSConfig(coverage_weight=1.0, frame_feature_size=0)
+    config = DIMSConfig(coverage_weight=1.0)
     run_model(replace(WORKLOADS["paper"], config=config), torch.bfloat16, OptimizerSettings())
 
 
