@@ -46,6 +46,8 @@ def workload(request, tiny):
     full = WORKLOADS[request.param]
     if not tiny:
         return full
+    if request.param == "long":
+        pytest.skip("differs only in size")
     config = replace(full.config, vocab_size=200, embedding_size=16, hidden_size=16, frame_feature_size=8)
     return replace(full, rows=2, source=8, target=4, config=config)
 
@@ -57,10 +59,10 @@ def ceilings(device, dtype):
 
 @pytest.fixture
 def measure(benchmark, request, device, dtype, tiny, ceilings):
-    """`measure(job, work)` times a job. A test's `contender` parameter names who does it, and the rest the case.
+    """`measure(job, work)` times a job. A test's `contender` parameter says who does it.
 
-    The contenders are fastdims, eager (the baseline), compiled (the baseline under torch.compile, and on a GPU as
-    a CUDA graph), graphed (our op as a CUDA graph), and other libraries by name.
+    The contenders are fastdims, eager (the baseline), compiled (the baseline under torch.compile, and on a
+    GPU as a CUDA graph), graphed (our op as a CUDA graph), and other libraries by name.
     """
     contender = request.node.callspec.params["contender"]
     shape = " ".join(part for part in request.node.callspec.id.split("-") if part != contender)

@@ -3,8 +3,9 @@
     python -m bench.gpu_check OUT
 
 Every file runs in a process of its own, so a failure, a poisoned CUDA context or a hang costs only that file.
-While the tests run, each benchmark runs once untimed to fill the compilers' caches. Then the benchmarks are timed
-alone. OUT gets `results.json` (timings, hardware, versions), `check.json` (each file's outcome) and `log.txt`.
+While the tests run, each benchmark runs once untimed to fill the compilers' caches. Then the benchmarks are
+timed alone. OUT gets `results.json` (timings, hardware, versions), `check.json` (each file's outcome) and
+`log.txt`.
 """
 
 import argparse

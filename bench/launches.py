@@ -2,8 +2,8 @@
 
     python -m bench.launches
 
-A launch is a Triton kernel, or a torch op that computes. A library op may start several kernels, and an LSTM of
-the baseline starts hundreds, but each counts as one.
+A launch is a Triton kernel, or a torch op that computes. A library op may start several kernels, and an LSTM
+of the baseline starts hundreds, but each counts as one.
 """
 
 from collections import Counter

@@ -60,7 +60,7 @@ def graphed(job: Job) -> Job:
 
 
 def with_backward(function: Callable[..., Any], *inputs: Any, parameters: Any = (), **options: Any) -> Job:
-    """A job that calls `function` and takes the gradient of its outputs for its floating inputs and `parameters`."""
+    """A job that calls `function`, and takes the gradient of its floating inputs and of `parameters`."""
     leaves = [x.requires_grad_() for x in inputs if isinstance(x, torch.Tensor) and x.is_floating_point()]
     leaves += parameters
     upstream: list[torch.Tensor] = []
@@ -76,8 +76,8 @@ def with_backward(function: Callable[..., Any], *inputs: Any, parameters: Any = 
 
 def peak_memory(job: Job, device: torch.device) -> int | None:
     """The most bytes that the job adds: to torch's GPU allocations, or on Linux to the resident memory."""
-    gc.collect()
     if device.type == "cuda":
+        gc.collect()  # earlier cases' graphs
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         waited(job, device)
@@ -96,7 +96,7 @@ def peak_memory(job: Job, device: torch.device) -> int | None:
 
 
 def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
-    """Operations a second of the fastest square product, and bytes a second of a copy too large for any cache."""
+    """Operations a second of the fastest square product, and bytes a second of a copy past all caches."""
     side = 8192 if device.type == "cuda" else 1024
     left, right = torch.randn(2, side, side, device=device, dtype=dtype)
     source = torch.ones(1 << (30 if device.type == "cuda" else 27), device=device, dtype=torch.uint8)

@@ -41,10 +41,10 @@ def table(results: Results) -> str:
     lines = [
         f"### {results['hardware']}",
         "",
-        f"{results['precision']}; {versions}. Measured ceilings: {ceilings['operations'] / 1e9:,.0f} GFLOP/s and "
-        f"{ceilings['bytes'] / 1e9:,.0f} GB/s.",
+        f"{results['precision']}; {versions}. Measured ceilings: "
+        f"{ceilings['operations'] / 1e9:,.0f} GFLOP/s and {ceilings['bytes'] / 1e9:,.0f} GB/s.",
         "",
-        "| Case | fastdims | Eager | Speed-up | Speed-up over others | Peak MiB, ours / eager | Ours / floor |",
+        "| Case | fastdims | Eager | Speed-up | Over others | Peak MiB, ours / eager | Ours / floor |",
         "|---|--:|--:|--:|---|--:|--:|",
     ]
     for name, case in compared(results).items():

@@ -22,7 +22,7 @@ from fastdims.training.step import TrainingStep
 @pytest.mark.parametrize("contender", CONTENDERS)
 @pytest.mark.parametrize("workload", ["paper"], indirect=True)
 def test_epoch(workload, contender, measure, device, dtype, tiny, tmp_path):
-    """160 rows on the CPU and 3,200 on a GPU. All have the corpus's mean lengths, so the baseline has no padding."""
+    """160 rows on the CPU and 3,200 on a GPU. All have the corpus's mean lengths, so none is padded."""
     rows, config = 4 if tiny else 3200 if device.type == "cuda" else 160, workload.config
     for number in range(min(rows, FEATURE_FILES)):
         np.save(tmp_path / f"{number}.npy", torch.rand(10, config.frame_feature_size).half().numpy())

@@ -31,7 +31,7 @@ def test_training_step(workload, contender, measure, device, dtype):
 
 @pytest.mark.parametrize("contender", CONTENDERS)
 def test_beam_search(workload, contender, measure, device, dtype):
-    """One article at the paper's sizes, and whole batches otherwise. Every summary runs to the greatest length."""
+    """One article at the paper's sizes, and whole batches otherwise. Every summary is of full length."""
     workload = replace(workload, rows=1) if (workload.rows, workload.source) == (16, 100) else workload
     (model, textbook), batch = twins(workload.config, device), workload.batch().to(device)
     batch, textbook = batch._replace(frames=batch.frames.to(dtype)), textbook.to(dtype).eval()

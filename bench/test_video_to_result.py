@@ -42,7 +42,8 @@ def by_opencv(path, indices, size):
 def test_video_to_result(preset, gop, contender, measure, clip_file, device, dtype, tiny, tmp_path):
     """A minute of 720p H.264 to a summary of 12 words and a cover at full size, with the models loaded.
 
-    Both sides run the same ResNet-50 in the same precision. The weights are random: they do not affect the time.
+    Both sides run the same ResNet-50 in the same precision. The weights are random: they do not affect the
+    time.
     """
     architecture = "test_resnet" if tiny else "resnet50"
     recipe = {"architecture": architecture, "options": {}, "mean": [0.5] * 3, "std": [0.25] * 3}

@@ -19,7 +19,7 @@ class Workload:
     config: DIMSConfig = field(default_factory=DIMSConfig.paper)
 
     def batch(self, seed: int = 0) -> Batch:
-        """Lengths follow the VMSMO corpus: summaries of 11.2 words out of 30, and articles of 97 cut at 100."""
+        """Lengths follow the VMSMO corpus: summaries of 11.2 words in 30, articles of 97 cut at 100."""
         random = torch.Generator().manual_seed(seed)
         vocabulary = self.config.vocab_size
 

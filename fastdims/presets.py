@@ -135,7 +135,7 @@ _KEYS = [f"{section}.{name}" for section, values in asdict(Settings()).items() f
 
 def flatten(changes: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Gives every change its full key, `section.name`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in changes.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{key}.")

@@ -1,7 +1,7 @@
 """A stand-in for CUDA graphs on the CPU.
 
-Like a real graph, it replays the recorded ops on the very tensors and Python numbers that they had at capture, and
-it refuses to record a read-back.
+Like a real graph, it replays the recorded ops on the very tensors and Python numbers that they had at
+capture, and it refuses to record a read-back.
 """
 
 from contextlib import contextmanager, nullcontext

@@ -6,7 +6,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 
 class BiLSTM(nn.LSTM):
-    """cuDNN's or oneDNN's LSTM. Packing needs the lengths on the host, which a CUDA graph cannot have, so with
+    """The library's LSTM. Packing needs the lengths on the host, which a CUDA graph cannot have, so with
     `packed` off each direction runs over padded rows, the reverse one over rows flipped within their length.
     """
 

@@ -1,4 +1,4 @@
-"""Batched beam search in the usual way: the article tiled for each beam, and a dense distribution each step."""
+"""The usual batched beam search: the article tiled for each beam, and a dense distribution each step."""
 
 from collections.abc import Callable
 from typing import NamedTuple

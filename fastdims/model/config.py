@@ -44,7 +44,7 @@ class DIMSConfig:
     label_smoothing: float = 0.0
     dropout: float = 0.2
     word_dropout: float = 0.0
-    """The share of words that training reads as unknown, which teaches the pointer to rely on their context."""
+    """The share of words that training reads as unknown, so that the pointer learns from context."""
 
     def __post_init__(self) -> None:
         sizes = "embedding_size hidden_size segment_length attention_layers attention_heads"

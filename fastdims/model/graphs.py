@@ -50,7 +50,7 @@ class _Recording(Generic[Result]):
 
 
 class Graphs(Generic[Result]):
-    """`stages` is a generator of results whose work depends on the batch's shape alone, and that reads nothing back.
+    """`stages` yields results by work that depends on the batch's shape alone and reads nothing back.
 
     A new shape runs eagerly, which also compiles its kernels. At its second use each stage is captured, and
     from then on replayed. A result lies in the graphs' shared memory: copy it before the next call.

@@ -87,8 +87,8 @@ def search_stages(
 ) -> Iterator[Progress]:
     """The search, paused every few steps. No stage reads anything back, so each can be a CUDA graph.
 
-    Articles that are not `present` [B] are done from the start. Given `keep`, the search drops the articles that
-    are done after every step, which does read back, and tells `keep` which of the last step's go on.
+    Articles that are not `present` [B] are done from the start. Given `keep`, the search drops the articles
+    that are done after every step, which does read back, and tells `keep` which of the last step's go on.
     """
     beams, longest = settings.beams, settings.max_length
 

@@ -39,8 +39,8 @@ def beam_select(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The beams' next totals [B, K], history [B, K, L], last words [B, K] and parent rows [B, K].
 
-    log_probs and ids [B, K, K + 1] are each beam's best next words. The first L + 1 places of banned [B, K, N]
-    become the words that would repeat an n-gram, and the end mark while it is too early. finished_scores
+    log_probs and ids [B, K, K + 1] are each beam's best next words. The first L + 1 places of banned [B, K,
+    N] become the words that would repeat an n-gram, and the end mark while it is too early. finished_scores
     [B, n] and finished_words [B, n, L] are in no order. done [B] says that no beam can better them any more.
     """
     articles, beams, longest = history.shape

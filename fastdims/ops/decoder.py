@@ -29,8 +29,8 @@ def attention_decoder(
 ) -> tuple[Tensor, Tensor]:
     """Each step's state [d_t; context_t] [B, T, H + M] and attention [B, T, S], both zero on padding.
 
-    inputs [B, T, 4H] is the previous word's term of the LSTM's gates, with their bias. The state before the first
-    step is initial [B, H + M], with a cell of zeros, and recurrent [4H, H + M] gives the state's term.
+    inputs [B, T, 4H] is the previous word's term of the LSTM's gates, with their bias. The state before the
+    first step is initial [B, H + M], with a cell of zeros, and recurrent [4H, H + M] gives the state's term.
     """
     check = Arguments()
     check.floating("inputs", inputs, "B T 4H")

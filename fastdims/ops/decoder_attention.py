@@ -1,7 +1,7 @@
 """What the DIMS decoder attends to, and one step of that attention in PyTorch (eq. 12-15).
 
-The editing gate commutes with the key projection, W (g h + (1 - g) h') = g W h + (1 - g) W h', so both versions
-of the article are projected once, outside the loop over steps.
+The editing gate commutes with the key projection, W (g h + (1 - g) h') = g W h + (1 - g) W h', so both
+versions of the article are projected once, outside the loop over steps.
 """
 
 from typing import NamedTuple

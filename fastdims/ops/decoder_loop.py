@@ -178,7 +178,7 @@ def _group_backward(
 
 
 def _cell_slopes(trace: Trace) -> tuple[Tensor, Tensor, Tensor]:
-    """For all steps at once: d hidden / d cell; d (cell, cell, cell, hidden) / d gates; d cell / d earlier cell."""
+    """For all steps: d hidden / d cell; d (cell, cell, cell, hidden) / d gates; d cell / d earlier cell."""
     enter, forget, candidate, leave = trace.gates.chunk(4, 2)
     squashed, earlier = trace.cells.tanh(), torch.cat([torch.zeros_like(trace.cells[:1]), trace.cells[:-1]])
     to_gates = [

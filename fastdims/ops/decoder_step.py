@@ -1,7 +1,7 @@
 """One step of the DIMS decoder for beam search (eq. 11-16), in two launches. There is no gradient.
 
-The beams of an article share its memory, and each takes up its parent's state where that lies: nothing is tiled
-or reordered beforehand.
+The beams of an article share its memory, and each takes up its parent's state where that lies: nothing is
+tiled or reordered beforehand.
 """
 
 from typing import Any, NamedTuple

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 Backend = Literal["auto", "torch", "triton"]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("fastdims", "DEF")
 _HAS_TRITON = find_spec("triton") is not None
@@ -20,7 +19,7 @@ _backend: Backend = "auto"
 
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
-    """Force the PyTorch path or the kernels, in every thread. CPU tensors need TRITON_INTERPRET=1 for those."""
+    """Force the PyTorch path or the kernels, in every thread. On the CPU these need TRITON_INTERPRET=1."""
     global _backend
     if backend not in ("auto", "torch", "triton"):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
@@ -43,7 +42,8 @@ def shared_memory(tensor: Tensor) -> int:
     """The bytes that one program of a kernel can have on the tensor's GPU."""
     if not tensor.is_cuda:
         return _SHARED_MEMORY_WITHOUT_GPU
-    return torch.cuda.get_device_properties(tensor.device).shared_memory_per_block_optin
+    properties: Any = torch.cuda.get_device_properties(tensor.device)
+    return properties.shared_memory_per_block_optin
 
 
 def autocast_inputs(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -59,14 +59,14 @@ def accumulator_type(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-def custom_op(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Function], Function]:
+def custom_op(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callable[[Callable[..., Any]], Any]:
     """Register a function as `torch.ops.fastdims.<its name>`, opaque to torch.compile and to autocast.
 
     `fake` makes its outputs without computing them. Pass the result to `torch.library.register_autograd`
     for a gradient. Unlike `torch.library.custom_op`, the first call does not import the compiler.
     """
 
-    def register(function: Function) -> Function:
+    def register(function: Callable[..., Any]) -> Any:
         name = function.__name__.lstrip("_")
 
         def run(*arguments: Any) -> Any:
@@ -79,6 +79,6 @@ def custom_op(fake: Callable[..., Any], mutates: tuple[str, ...] = ()) -> Callab
         _LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=mutates))
         _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"fastdims::{name}", fake, lib=_LIBRARY)
-        return cast(Function, getattr(torch.ops.fastdims, name).default)
+        return getattr(torch.ops.fastdims, name).default
 
     return register

@@ -1,7 +1,7 @@
 """cuDNN's or oneDNN's bidirectional LSTM over padded rows, which is several times as fast as packed ones.
 
-One more input feature marks the padding. Its weights shut the input and output gates and open the forget gate,
-so that padding changes nothing.
+One more input feature marks the padding. Its weights shut the input and output gates and open the forget
+gate, so that padding changes nothing.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _MARK_WIDTH = 8  # keeps the rows aligned for tensor cores
 
 
 def library_bilstm(x: Tensor, lengths: Tensor, weights: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """The compiler would unroll torch's LSTM anew for every length, so it gets an op that it cannot see into."""
+    """The compiler would unroll torch's LSTM anew for every length, so it gets an opaque op."""
     return (_opaque_bilstm if torch.compiler.is_compiling() else _run)(x, lengths, weights)
 
 

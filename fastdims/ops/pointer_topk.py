@@ -1,7 +1,7 @@
 """The k likeliest words of a pointer-generator, exactly, without its dense distribution.
 
-Copying only adds mass to source words, so the mixture's top k lies within the source words and the top k of the
-other words; and those lie within the k groups of neighbouring words that have the highest maxima.
+Copying only adds mass to source words, so the mixture's top k lies within the source words and the top k of
+the other words; and those lie within the k groups of neighbouring words that have the highest maxima.
 """
 
 import math
@@ -32,8 +32,9 @@ def pointer_generator_topk(
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and ids, both [B, T, k] and best first. There is no gradient.
 
-    The arguments are those of `pointer_generator_loss`. `banned` [B, T, N] lists ids to pass over, padded with
-    -1; their mass is not shared out. Where fewer than k words are possible, the rest have -inf and the id 0.
+    The arguments are those of `pointer_generator_loss`. `banned` [B, T, N] lists ids to pass over, padded
+    with -1; their mass is not shared out. Where fewer than k words are possible, the rest have -inf and the
+    id 0.
     """
     check = check_pointer_arguments(hidden, weight, bias, gate_logit, attention, source_ids)
     check.integer("banned", banned, "B T N")

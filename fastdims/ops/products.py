@@ -9,7 +9,7 @@ _SMALLEST_ONEDNN_PRODUCT = 1 << 22  # multiply-adds; under it, the call costs mo
 
 
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` of a matrix, with no gradient. On the CPU, torch's own choice is MKL, half as fast on AMD."""
+    """`F.linear` of a matrix, with no gradient. Torch's own CPU choice, MKL, is half as fast on AMD."""
     if (
         _HAS_ONEDNN
         and rows.is_cpu

@@ -20,8 +20,8 @@ _ADAGRAD_START = 0.1  # TensorFlow's default, which the paper's code uses
 class FlatOptimizer:
     """Keeps fp32 master weights, and points the parameters at a working copy in `dtype`.
 
-    The learning rate and the step count are tensors, so a CUDA graph follows them. With the kernel, clipping, the
-    update and the working copy are one pass over memory.
+    The learning rate and the step count are tensors, so a CUDA graph follows them. With the kernel, clipping,
+    the update and the working copy are one pass over memory.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class FlatOptimizer:
         }
 
     def step(self, gradients: Sequence[Tensor | None], across_processes: bool = False) -> None:
-        """Update from each parameter's gradient: dense, sparse in its rows, or None for zero. May overwrite them."""
+        """Each gradient is dense, sparse in its rows, or None for zero. They may be overwritten."""
         self.steps += 1
         kernel = uses_kernels(self.working)
         if self.master.is_cpu and not (kernel or across_processes):
@@ -81,7 +81,7 @@ class FlatOptimizer:
             self.gradient.zero_()
         for contiguous in (True, False):  # one strided tensor would make torch copy them all one by one
             if pairs := [pair for pair in present if pair[1].is_contiguous() == contiguous]:
-                torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+                torch._foreach_copy_([to for to, _ in pairs], [gradient for _, gradient in pairs])
 
     def _step_in_place(self, gradients: Sequence[Tensor | None]) -> None:
         """The CPU is bound by memory, so it updates from the gradients where they lie."""

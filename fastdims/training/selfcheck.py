@@ -22,7 +22,7 @@ _WORDS, _WIDTH = 300, 128
 
 
 class _Cases:
-    """Each case returns the tensors to compare. Inputs are drawn in fp32 on the CPU, the same for both sides."""
+    """Each case returns the tensors to compare. Inputs are drawn on the CPU, the same for both sides."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -36,7 +36,7 @@ class _Cases:
     def through(self, module: torch.nn.Module, *inputs: Any, method: str = "forward") -> list[Tensor]:
         """The outputs, and the gradient of the weights."""
         outputs = tree_leaves(getattr(module.to(self.device, self.dtype), method)(*inputs))
-        sum(output.float().sin().sum() for output in outputs).backward()
+        torch.cat([output.float().flatten() for output in outputs]).sin().sum().backward()
         return [*outputs, torch.cat([p.grad.flatten() for p in module.parameters() if p.grad is not None])]
 
     def bilstm(self) -> list[Tensor]:

@@ -15,7 +15,8 @@ from fastdims.training.optimizer import FlatOptimizer
 class TrainingStep:
     """Takes over a module that maps a `Batch` to `Losses`, and trains its parameters that require a gradient.
 
-    In a process group, every process must call it equally often, and all make the update of their joined batch.
+    In a process group, every process must call it equally often, and all make the update of their joined
+    batch.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class TrainingStep:
         self.optimizer.learning_rate.fill_(rate)
 
     def weights(self) -> dict[str, Tensor]:
-        """A copy of the model's state dict, in fp32 on the CPU. Buffers and frozen weights are as they came."""
+        """A copy of the model's state dict, in fp32 on the CPU. What is not trained is as it came."""
         trained = zip(self._trained, self.optimizer.views(self.optimizer.master), strict=True)
         return self._fixed | {name: weight.to("cpu", copy=True) for name, weight in trained}
 

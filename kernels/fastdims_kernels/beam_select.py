@@ -29,10 +29,10 @@ def select(
 
 @triton.jit(do_not_specialize=["step", "eos", "pad", "early_end"])
 def _select(
-    log_probs, ids, totals, history, banned, finished_scores, finished_words, done,
-    next_totals, next_history, words, parents, step, eos, pad, early_end, scale, best_scale,
-    NGRAM: tl.constexpr, BEAMS: tl.constexpr, CHOICES: tl.constexpr, LONGEST: tl.constexpr, KEPT: tl.constexpr,
-    BANS: tl.constexpr, BLOCK_CANDIDATES: tl.constexpr, BLOCK_LENGTH: tl.constexpr, BLOCK_KEPT: tl.constexpr,
+    log_probs, ids, totals, history, banned, finished_scores, finished_words, done, next_totals, next_history,
+    words, parents, step, eos, pad, early_end, scale, best_scale, NGRAM: tl.constexpr, BEAMS: tl.constexpr,
+    CHOICES: tl.constexpr, LONGEST: tl.constexpr, KEPT: tl.constexpr, BANS: tl.constexpr,
+    BLOCK_CANDIDATES: tl.constexpr, BLOCK_LENGTH: tl.constexpr, BLOCK_KEPT: tl.constexpr,
 ):  # fmt: skip
     article = tl.program_id(0).to(tl.int64)
     first_row = article * BEAMS

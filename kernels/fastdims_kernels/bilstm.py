@@ -1,4 +1,4 @@
-"""A persistent bidirectional LSTM: a program takes 16 rows in one direction, with the recurrent weights on chip.
+"""A persistent BiLSTM: a program takes 16 rows in one direction, with the recurrent weights on chip.
 
 A row of length n is at place t, or n - 1 - t in reverse, in step t < n. In its later steps it zeroes place t.
 """
@@ -45,7 +45,7 @@ def backward(
     d_gates: Tensor,
     inputs: Tensor,
 ) -> None:
-    """Also fills `inputs` with [x, both earlier hidden states, 1], so that one product gives all weights' gradients."""
+    """Also fills `inputs` with [x, both earlier hidden states, 1], for the gradient of all weights."""
     saved = (lengths, forward_weight, reverse_weight, gates, cells)
     _launch(_recur_backward, output, *saved, d_output, d_hidden, d_cell, d_gates)
     rows, steps, width = x.shape

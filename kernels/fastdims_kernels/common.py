@@ -2,20 +2,18 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-Launcher = TypeVar("Launcher", bound=Callable[..., Any])
-
 PROGRAMS_TO_FILL_GPU = 264
 """Two for each multiprocessor of an H100. Fixed, so that sums keep one order on every GPU."""
 
 
-def launcher(function: Launcher) -> Launcher:
+def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
     """Run on the first argument's GPU, with every positional tensor contiguous."""
 
     @wraps(function)
@@ -24,7 +22,7 @@ def launcher(function: Launcher) -> Launcher:
         with torch.cuda.device(dense[0].device if dense[0].is_cuda else -1):
             return function(*dense, **options)
 
-    return cast(Launcher, launch)
+    return launch
 
 
 def dot_precision(tensor: Tensor) -> str:

@@ -94,7 +94,7 @@ def _distribute(
 
 @triton.jit
 def _upstream(output, d_output, words, inside, log_part):
-    """The gradient of the words' log-probabilities, and the share of each probability that is exp(log_part)."""
+    """The gradient of the words' log-probabilities, and exp(log_part) over each probability."""
     log_probability = tl.load(output + words, inside, other=NEVER)
     possible = log_probability != NEVER
     return tl.load(d_output + words, possible, other=0.0), tl.where(

@@ -1,4 +1,4 @@
-"""The cover selector's logits and their gradient, a program an article. The maths: `fastdims.ops.cover_logits`."""
+"""The cover selector's logits and their gradient, a program an article. See `fastdims.ops.cover_logits`."""
 
 from typing import Any
 

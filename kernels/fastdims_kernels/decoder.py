@@ -73,9 +73,9 @@ def _decode(
         if step + 1 < last:
             next_coverage = coverage + (step + 1) * size
         attend(
-            earlier, values + row * VERSIONS * size * VALUE, keys + row * VERSIONS * size * KEY, source_length, size,
-            query_weight, query_bias, score_weight, coverage_weight, coverage + step * size, next_coverage,
-            queries + step * QUERY, attention + step * size,
+            earlier, values + row * VERSIONS * size * VALUE, keys + row * VERSIONS * size * KEY,
+            source_length, size, query_weight, query_bias, score_weight, coverage_weight,
+            coverage + step * size, next_coverage, queries + step * QUERY, attention + step * size,
             HIDDEN, VALUE, KEY, BLOCK_HIDDEN, BLOCK_VALUE, BLOCK_KEY, GATED, PLACES,
         )  # fmt: skip
 

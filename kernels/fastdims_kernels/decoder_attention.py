@@ -1,7 +1,7 @@
 """The decoder's gated additive attention for one row (eq. 12-15), which training and search share.
 
-A program holds one row, so its products are matrix-vector ones that stream the weights from the L2 cache. Vectors
-pass between phases through memory, behind a barrier.
+A program holds one row, so its products are matrix-vector ones that stream the weights from the L2 cache.
+Vectors pass between phases through memory, behind a barrier.
 """
 
 from typing import Any
@@ -79,7 +79,7 @@ def attend(
     HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_HIDDEN: tl.constexpr,
     BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
-    """From the hidden state at `state`, writes the context after it, the attention, the coverage and the queries."""
+    """From the hidden state at `state`, writes the context after it, and attention, coverage and queries."""
     query = matvec(query_weight, state, KEY, HIDDEN, BLOCK_KEY) + load_vector(query_bias, KEY, BLOCK_KEY)
     gate = 1.0
     if GATED:

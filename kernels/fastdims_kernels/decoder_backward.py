@@ -1,5 +1,5 @@
-"""The decoder's gradient. One launch runs each row's recurrence backwards; a second, parallel over the article,
-sums what the steps owe to its keys and values.
+"""The decoder's gradient. One launch runs each row's recurrence backwards; a second, parallel over the
+article, sums what the steps owe to its keys and values.
 """
 
 import torch
@@ -88,11 +88,11 @@ def _editing_gate(query, KEY: tl.constexpr, GATED: tl.constexpr):
 
 @triton.jit(do_not_specialize=["steps", "size"])
 def _decode_backward(
-    lengths, keys, source_lengths, score_weight, coverage_weight, attention, queries, coverage, d_scores, d_contexts,
-    recurrent, values, query_weight, gates, cells, d_states, d_attention, d_weights, d_coverage,
-    d_gates, d_queries, d_initial, steps, size,
-    HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_HIDDEN: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr, PLACES: tl.constexpr,
+    lengths, keys, source_lengths, score_weight, coverage_weight, attention, queries, coverage, d_scores,
+    d_contexts, recurrent, values, query_weight, gates, cells, d_states, d_attention, d_weights, d_coverage,
+    d_gates, d_queries, d_initial, steps, size, HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr,
+    BLOCK_HIDDEN: tl.constexpr, BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr,
+    PLACES: tl.constexpr,
 ):  # fmt: skip
     STATE: tl.constexpr = HIDDEN + VALUE
     VERSIONS: tl.constexpr = 2 if GATED else 1
@@ -191,10 +191,9 @@ def _decode_backward(
 
 @triton.jit(do_not_specialize=["steps", "size"])
 def _memory_gradients(
-    lengths, keys, source_lengths, score_weight, coverage_weight, attention, queries, coverage, d_scores, d_contexts,
-    d_values, d_keys, d_vectors, steps, size,
-    VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr,
-    GATED: tl.constexpr, PLACES: tl.constexpr,
+    lengths, keys, source_lengths, score_weight, coverage_weight, attention, queries, coverage, d_scores,
+    d_contexts, d_values, d_keys, d_vectors, steps, size, VALUE: tl.constexpr, KEY: tl.constexpr,
+    BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
     VERSIONS: tl.constexpr = 2 if GATED else 1
     QUERY: tl.constexpr = KEY + VERSIONS - 1

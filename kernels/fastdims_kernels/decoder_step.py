@@ -1,4 +1,4 @@
-"""One decoder step for every beam: the LSTM cell on tensor cores, then attention and readout, a program a beam."""
+"""One decoder step: the LSTM cell on tensor cores, then attention and readout with a program a beam."""
 
 import triton
 import triton.language as tl
@@ -115,9 +115,9 @@ def _add_products(
 
 @triton.jit(do_not_specialize=["unknown", "total_rows"])
 def _advance_cells(
-    words, parents, embedding, vocabulary, unknown, state, cell, inputs, inputs_bias, recurrent, next_state, next_cell,
-    total_rows, EMBEDDING: tl.constexpr, HIDDEN: tl.constexpr, STATE: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+    words, parents, embedding, vocabulary, unknown, state, cell, inputs, inputs_bias, recurrent, next_state,
+    next_cell, total_rows, EMBEDDING: tl.constexpr, HIDDEN: tl.constexpr, STATE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     rows, units = (
         tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS),
@@ -152,11 +152,11 @@ def _advance_cells(
 
 @triton.jit(do_not_specialize=["unknown", "beams", "size"])
 def _attend_and_read(
-    words, parents, embedding, vocabulary, unknown, state, values, keys, source_lengths, query_weight, query_bias,
-    score_weight, coverage_weight, coverage, readout, readout_bias, gate, gate_bias,
-    next_coverage, attention, hidden, gate_logit, beams, size,
-    EMBEDDING: tl.constexpr, BLOCK_EMBEDDING: tl.constexpr, OUTPUT: tl.constexpr, BLOCK_OUTPUT: tl.constexpr,
-    SIGMOID: tl.constexpr, HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_HIDDEN: tl.constexpr,
+    words, parents, embedding, vocabulary, unknown, state, values, keys, source_lengths, query_weight,
+    query_bias, score_weight, coverage_weight, coverage, readout, readout_bias, gate, gate_bias,
+    next_coverage, attention, hidden, gate_logit, beams, size, EMBEDDING: tl.constexpr,
+    BLOCK_EMBEDDING: tl.constexpr, OUTPUT: tl.constexpr, BLOCK_OUTPUT: tl.constexpr, SIGMOID: tl.constexpr,
+    HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_HIDDEN: tl.constexpr,
     BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr, PLACES: tl.constexpr,
 ):  # fmt: skip
     STATE: tl.constexpr = HIDDEN + VALUE

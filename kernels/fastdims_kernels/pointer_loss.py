@@ -1,4 +1,4 @@
-"""The pointer-generator's loss, with the vocabulary split across programs. The maths: `fastdims.ops.pointer_loss`."""
+"""The pointer-generator's loss, its vocabulary split across programs. See `fastdims.ops.pointer_loss`."""
 
 import triton
 import triton.language as tl
@@ -92,8 +92,8 @@ def _scan_words(
 
 @triton.jit(do_not_specialize=["steps", "length", "splits"])
 def _finish_rows(
-    hidden, weight, bias, gate_logit, attention, source_ids, target, slots, peaks, totals, means,
-    loss, normalizer, share, slope, expected, steps, length, vocabulary, splits, impossible_loss, largest_slope,
+    hidden, weight, bias, gate_logit, attention, source_ids, target, slots, peaks, totals, means, loss,
+    normalizer, share, slope, expected, steps, length, vocabulary, splits, impossible_loss, largest_slope,
     WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)

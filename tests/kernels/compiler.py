@@ -1,9 +1,9 @@
-"""Compiles the kernels that a case launches, for a GPU that is not here. Uses private APIs of triton 3.6 to 3.8.
+"""Compiles the kernels that a case launches, for an absent GPU. Uses private APIs of triton 3.6 to 3.8.
 
     python -m tests.kernels.compiler 90 tests.kernels.cases_model paper_training
 
-A case is a function that calls ops on full-size CPU tensors. Each launch goes through the real launcher and the
-real JIT, and is compiled in place of being run. One line of JSON a kernel says what it needs.
+A case is a function that calls ops on full-size CPU tensors. Each launch goes through the real launcher and
+the real JIT, and is compiled in place of being run. One line of JSON a kernel says what it needs.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Every kernel compiles for each GPU within its limits.
 
-A module `cases_*.py` beside this one has two tables, each from an architecture to the names of its functions to
-compile for it: `PAPER` (bf16 at the paper's sizes, which must not spill) and `OTHERS`.
+A module `cases_*.py` beside this one has two tables, each from an architecture to the names of its functions
+to compile for it: `PAPER` (bf16 at the paper's sizes, which must not spill) and `OTHERS`.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Buckets, static buffers and replay give what eager runs give: with real graphs on a GPU, else a stand-in."""
+"""Buckets, static buffers and replay give what eager runs give: in real graphs, or else a stand-in."""
 
 from copy import deepcopy
 

@@ -11,7 +11,7 @@ PAD, NEVER, BOS, EOS = range(4)
 
 
 def in_plain_python(table, rules):
-    """Beam search for one article, run to the last step. `table[a][b]` are the log-probabilities after a, b."""
+    """One article's search, run to the last step. `table[a][b]` are the log-probabilities after a, b."""
     alive, finished = [(0.0, [BOS, BOS])], []
     for step in range(rules.max_length):
         candidates = []

@@ -2,7 +2,7 @@ import torch
 
 
 def pointer_inputs(device, dtype=torch.float32, rows=2, steps=3, width=24, vocabulary=150, length=7):
-    """The arguments of the loss. The source repeats words, has source-only ones, and is padded in its last row."""
+    """The loss's arguments. The source repeats words, has source-only ones, and masks some in one row."""
     source = torch.randint(vocabulary, (rows, length))
     source[:, -1] = vocabulary
     source[:, length // 2] = source[:, 0]

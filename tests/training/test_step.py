@@ -40,7 +40,7 @@ def test_the_optimizer_is_torchs(name, precision, backend, device):
 
 @pytest.mark.parametrize(("variant", "optimizer"), [("paper", "adagrad"), ("default", "adam")])
 def test_300_steps_follow_the_baselines_loss_curve(variant, optimizer, device):
-    """In the device's default precision. Rounding grows over training, so the curves are compared in stretches."""
+    """In the device's default precision. Rounding grows over training, so stretches are compared."""
     model, textbook = twins(variant, device)
     ours, oracle = (
         TrainingStep(model, OPTIMIZERS[optimizer], device),
