@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Option, Typer
 
 from fastdims.cli import options
-from fastdims.cli.summarize import _print as print_result
+from fastdims.cli.summarize import print_result
 from fastdims.errors import InputError
 from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
 from fastdims.progress import log

@@ -20,7 +20,7 @@ from fastdims.pretrained.matching import match_covers
 from fastdims.pretrained.seq2seq import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
 from fastdims.result import Result
 
-CONCEPTS_PER_SEGMENT = 1
+CONCEPTS_PER_SEGMENT = 3
 SUMMARIZER_FOLDER = "summarizer"
 """Where a model's folder holds its fine-tuned summariser, if it has one."""
 

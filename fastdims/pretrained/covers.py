@@ -2,14 +2,19 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_SIDE = 360  # frames are judged at this short side: blur that it hides does not show on a cover either
+if TYPE_CHECKING:
+    from fastdims.video import Sampler, Timeline
+
+SIDE = 360
+"""Frames are judged at this short side."""
+
 _THUMBNAIL = (36, 64)
 _NEIGHBOUR_SECONDS = 0.2
 _BLURRED = 0.6  # of the sharpness of the video's better frames
@@ -42,19 +47,31 @@ def inspect_images(frames: Sequence[Tensor] | Tensor) -> Looks:
     return Looks(blank, torch.zeros_like(blank), torch.stack([_sharpness(f) for f in frames]), thumbnails)
 
 
-def inspect_video(video: Path | str, indices: Sequence[int]) -> Looks:
-    """Of these frames of a video, each compared with the frames just before and after it."""
-    from fastdims.video import Timeline, probe, read_frames
+def with_neighbours(choice: "Sampler | Sequence[int]") -> "Sampler":
+    """Samples a frame just before each chosen one, that one, and one just after, for `inspect_triples`."""
 
-    def with_neighbours(timeline: Timeline) -> np.ndarray:
-        times = timeline.seconds[list(indices), None] + [-_NEIGHBOUR_SECONDS, 0, _NEIGHBOUR_SECONDS]
-        return timeline.showing(times.clip(0, timeline.duration)).ravel()
+    def sampler(timeline: "Timeline") -> np.ndarray:
+        chosen = np.asarray(choice(timeline) if callable(choice) else choice)
+        times = timeline.seconds[chosen, None] + [-_NEIGHBOUR_SECONDS, _NEIGHBOUR_SECONDS]
+        before, after = timeline.showing(times.clip(0, timeline.duration)).T
+        return np.stack([before, chosen, after], axis=1).ravel()
 
-    info = probe(video)
-    frames = read_frames(video, with_neighbours, size=scaled_size(info.height, info.width, _SIDE)).data
+    return sampler
+
+
+def inspect_triples(frames: Tensor) -> Looks:
+    """Of `frames[1::3]`, each compared with its neighbours; uint8 [3 N, 3, H, W]."""
     looks = inspect_images(frames[1::3])
     before, after = (torch.stack([_thumbnail(frame) for frame in frames[start::3]]) for start in (0, 2))
     return looks._replace(fading=_fading(before, looks.thumbnails, after))
+
+
+def inspect_video(video: Path | str, indices: Sequence[int]) -> Looks:
+    from fastdims.video import probe, read_frames
+
+    info = probe(video)
+    size = scaled_size(info.height, info.width, SIDE)
+    return inspect_triples(read_frames(video, with_neighbours(indices), size=size).data)
 
 
 def choose_covers(scores: Tensor | Sequence[float], looks: Looks, count: int) -> list[int]:
@@ -99,7 +116,7 @@ def _sharpness(frame: Tensor) -> Tensor:
     speak, so that a soft background or noise does not. The margins, with their logos and bars, are left out.
     """
     grey = frame.cpu().float().mean(0)
-    height, width = scaled_size(grey.shape[0], grey.shape[1], _SIDE)
+    height, width = scaled_size(grey.shape[0], grey.shape[1], SIDE)
     grey = F.interpolate(grey[None, None], (height, width), mode="bilinear", antialias=True)[0, 0]
     grey = grey[height // 6 : height - height // 5, width // 8 : width - width // 8]
     ratios = []

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fastdims.pretrained.covers import choose_covers, inspect_video, scaled_size
+from fastdims.pretrained.covers import SIDE, choose_covers, inspect_triples, scaled_size, with_neighbours
 from fastdims.pretrained.image_text import ImageTextModel
 from fastdims.result import Cover
 
@@ -16,12 +16,13 @@ def match_covers(model: ImageTextModel, article: str, video: Path | str, count: 
 
     model.reader.check(article, "the article")
     info = probe(video)
-    size = scaled_size(info.height, info.width, model.image_side)
-    frames = read_frames(video, Evenly(max(CANDIDATES, 4 * count)), size=size)
-    looks = inspect_video(video, frames.indices)
+    size = scaled_size(info.height, info.width, max(SIDE, model.image_side))
+    triples = read_frames(video, with_neighbours(Evenly(max(CANDIDATES, 4 * count))), size=size)
+    looks = inspect_triples(triples.data)
     shortlist = choose_covers(looks.sharpness, looks, max(SHORTLIST, 2 * count))
-    scores = model.embed_images(frames.data[shortlist]) @ model.embed_texts([article])[0]
-    places = [
-        (shortlist[at], scores[at].item()) for at in choose_covers(scores, looks.rows(shortlist), count)
+    places = [3 * candidate + 1 for candidate in shortlist]
+    scores = model.embed_images(triples.data[places]) @ model.embed_texts([article])[0]
+    return [
+        Cover(Path(video), triples.indices[places[at]], triples.seconds[places[at]], scores[at].item())
+        for at in choose_covers(scores, looks.rows(shortlist), count)
     ]
-    return [Cover(Path(video), frames.indices[at], frames.seconds[at], score) for at, score in places]

@@ -71,6 +71,6 @@ def test_covers_with_no_training_are_sound_and_in_the_order_of_their_cosines(fil
     covers = match_covers(model, "the red boat", film, 3)
     assert all(18 <= c.index <= 42 or 58 <= c.index <= 102 for c in covers)
     assert [cover.seconds for cover in covers] == pytest.approx([cover.index / 10 for cover in covers])
-    frames = read_frames(film, [cover.index for cover in covers], size=(32, 57)).data
+    frames = read_frames(film, [cover.index for cover in covers]).data
     cosines = (model.embed_images(frames) @ model.embed_texts(["the red boat"])[0]).tolist()
     assert [cover.score for cover in covers] == pytest.approx(sorted(cosines, reverse=True), abs=1e-5)
