@@ -31,7 +31,7 @@ Encoder = Annotated[
 Summarizer = Annotated[
     str | None, Option(help=f"The default is the model's own, or else {DEFAULT_SUMMARIZER}.")
 ]
-Top = Annotated[int | None, Option(min=1, max=20, help="Concepts to take from each segment.")]
+Top = Annotated[int | None, Option(min=1, max=20, help="Concepts a segment; the default is 1 to 3.")]
 Beams = Annotated[int | None, Option(min=1, max=32, help="The default is the summariser's own.")]
 
 
@@ -192,12 +192,12 @@ def summarize(
 def _summarizer(
     model: Any, source: str | None, name: str | None, top: int | None, beams: int | None
 ) -> "ConceptSummarizer":
-    from fastdims.concepts.summarizer import CONCEPTS_PER_SEGMENT, ConceptSummarizer, summarizer_of
+    from fastdims.concepts.summarizer import ConceptSummarizer, summarizer_of
     from fastdims.pretrained.seq2seq import Decoding, TextSummarizer
 
     name = name or (summarizer_of(source) if source else DEFAULT_SUMMARIZER)
     text_summarizer = TextSummarizer(name, model.encoder.device, Decoding(beams))
-    return ConceptSummarizer(model, text_summarizer, top or CONCEPTS_PER_SEGMENT)
+    return ConceptSummarizer(model, text_summarizer, top)
 
 
 def _print_rouge(report: dict[str, Any]) -> None:

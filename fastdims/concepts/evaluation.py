@@ -8,15 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdims.concepts.dataset import Video
+from fastdims.concepts.dataset import Video, as_prose
 from fastdims.concepts.features import encode_sentences
 from fastdims.concepts.model import Concept, ConceptModel
-from fastdims.concepts.summarizer import ConceptSummarizer, augmented
+from fastdims.concepts.summarizer import ConceptSummarizer, per_segment, prompt_of
 from fastdims.errors import InputError
 from fastdims.metrics import ROUGE_TYPES, bootstrap_interval, rouge
 from fastdims.progress import log
-
-CONDITIONS = ("none", "predicted", "random")
 
 
 def evaluate_concepts(model: ConceptModel, videos: Sequence[Video]) -> dict[str, Any]:
@@ -38,37 +36,35 @@ def top_accuracy(segments: Tensor, candidates: Tensor, target: Tensor) -> tuple[
 
 def evaluate_summaries(summarizer: ConceptSummarizer, videos: Sequence[Video]) -> dict[str, Any]:
     """ROUGE with no concepts, with predicted ones, and with as many drawn at random, on the same videos."""
-    inputs, references = summary_inputs(summarizer, videos)
-    summaries = {condition: summarizer.summarizer(texts) for condition, texts in inputs.items()}
-    return rouge_report(references, summaries)
-
-
-def summary_inputs(
-    summarizer: ConceptSummarizer, videos: Sequence[Video]
-) -> tuple[dict[str, list[str]], list[str]]:
-    """The inputs under each condition, and the references, of the videos with frames and speech."""
     spoken = [(video, text) for video in videos if video.shown_steps and (text := video.spoken())]
     if not spoken:
         raise InputError("no video has both frames and a transcript to summarise")
-    model, draw = summarizer.model, random.Random(0)
-    inputs: dict[str, list[str]] = {condition: [] for condition in CONDITIONS}
-    videos = [video for video, _ in spoken]
-    for (video, text), predicted in zip(spoken, unseen_concepts(model, videos, summarizer.top), strict=True):
-        text = summarizer.summarizer.checked(text, f"the transcript of {video.id}")
-        count = len({concept.text for segment in predicted for concept in segment})
-        drawn = [[Concept(sentence, 0) for sentence in draw.sample(model.concepts, count)]]
-        for condition, concepts in zip(CONDITIONS, ([], predicted, drawn), strict=True):
-            inputs[condition].append(augmented(concepts, text))
-    return inputs, [video.reference for video in videos]
+    videos, write = [video for video, _ in spoken], summarizer.summarizer
+    texts = [write.checked(text, f"the transcript of {video.id}") for video, text in spoken]
+    prompts = condition_prompts(summarizer.model, videos, summarizer.top)
+    summaries = {condition: write(texts, own) for condition, own in prompts.items()}
+    return rouge_report([video.reference for video in videos], summaries)
 
 
-def unseen_concepts(model: ConceptModel, videos: Sequence[Video], top: int) -> list[list[list[Concept]]]:
+def condition_prompts(model: ConceptModel, videos: Sequence[Video], top: int | None) -> dict[str, list[str]]:
+    predicted, draw = unseen_concepts(model, videos, top), random.Random(0)
+    counts = [len({concept.text for step in steps for concept in step}) for steps in predicted]
+    return {
+        "none": [""] * len(videos),
+        "predicted": [prompt_of(steps) for steps in predicted],
+        "random": [as_prose(draw.sample(model.concepts, count)) for count in counts],
+    }
+
+
+def unseen_concepts(
+    model: ConceptModel, videos: Sequence[Video], top: int | None
+) -> list[list[list[Concept]]]:
     """For each step of each video. A training video may not find its own sentences: no new one could."""
-    trained_on = set(model.trained_on)
-    return [
-        model.nearest(embeddings, top, (step.sentence for step in video.steps if video.id in trained_on))
-        for video, embeddings in zip(videos, model.embed_videos(videos), strict=True)
-    ]
+    trained_on, concepts = set(model.trained_on), []
+    for video, steps in zip(videos, model.embed_videos(videos), strict=True):
+        own = [step.sentence for step in video.steps] if video.id in trained_on else []
+        concepts.append(model.nearest(steps, top or per_segment(model, len(steps)), own))
+    return concepts
 
 
 def rouge_report(references: Sequence[str], summaries: dict[str, list[str]]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from fastdims.concepts.dataset import Video
 from fastdims.concepts.evaluation import unseen_concepts
 from fastdims.concepts.model import ConceptModel
 from fastdims.concepts.optimization import optimize, seeded
-from fastdims.concepts.summarizer import CONCEPTS_PER_SEGMENT, augmented
+from fastdims.concepts.summarizer import prompt_of
 from fastdims.errors import InputError
 from fastdims.pretrained.loading import autocast, loading
 from fastdims.pretrained.seq2seq import TextSummarizer
@@ -28,7 +28,7 @@ def fine_tune(
     epochs: int = 1,
     batch_size: int = 4,
     learning_rate: float = 5e-5,
-    top: int = CONCEPTS_PER_SEGMENT,
+    top: int | None = None,
 ) -> None:
     """Trains the summariser `name` on the videos that have a transcript, and saves it as the new `folder`."""
     folder = Path(folder)
@@ -53,11 +53,9 @@ def fine_tune(
         losses = []
         for row in rows.tolist():  # one at a time: transcripts differ too much in length to pad
             concepts, spoken, labels = examples[row]
-            text = summarizer.condensed(
-                augmented(concepts if torch.rand(()) > _WITHOUT_CONCEPTS else [], spoken)
-            )
+            prompt = prompt_of(concepts) if torch.rand(()) > _WITHOUT_CONCEPTS else ""
             with autocast(summarizer.device):
-                inputs = summarizer.decoder_inputs([summarizer.encode(text)])
+                inputs = summarizer.decoder_inputs([summarizer.encode(spoken, prompt)])
                 loss = summarizer.model(**inputs, labels=labels, use_cache=False).loss / len(rows)
             loss.backward()
             losses.append(loss.detach())

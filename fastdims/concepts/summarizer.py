@@ -20,7 +20,7 @@ from fastdims.pretrained.matching import match_covers
 from fastdims.pretrained.seq2seq import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
 from fastdims.result import Result
 
-CONCEPTS_PER_SEGMENT = 3
+_WANTED_CONCEPTS = 9  # about the steps of a recipe
 SUMMARIZER_FOLDER = "summarizer"
 """Where a model's folder holds its fine-tuned summariser, if it has one."""
 
@@ -44,9 +44,14 @@ class ConceptResult(Result):
         return super().to_dict(relative_to) | {"segments": segments, "finished": self.finished}
 
 
-def augmented(concepts: Iterable[Sequence[Concept]], transcript: str) -> str:
-    """The summariser's input. The concepts go first, where news summarisers look hardest."""
-    return f"{as_prose(concept.text for segment in concepts for concept in segment)} {transcript}".strip()
+def prompt_of(concepts: Iterable[Sequence[Concept]]) -> str:
+    """It goes before the transcript, where news summarisers look hardest."""
+    return as_prose(concept.text for segment in concepts for concept in segment)
+
+
+def per_segment(model: ConceptModel, segments: int) -> int:
+    """One, or up to three where segments are too few to tell the story and the list has near-synonyms."""
+    return max(1, min(3, _WANTED_CONCEPTS // max(segments, 1), len(model.concepts) // 100))
 
 
 def summarizer_of(folder_or_hub_id: Path | str) -> str:
@@ -56,10 +61,10 @@ def summarizer_of(folder_or_hub_id: Path | str) -> str:
 
 class ConceptSummarizer:
     def __init__(
-        self, model: ConceptModel, summarizer: TextSummarizer | None = None, top: int = CONCEPTS_PER_SEGMENT
+        self, model: ConceptModel, summarizer: TextSummarizer | None = None, top: int | None = None
     ) -> None:
-        """`top` concepts are taken from each segment."""
-        if top < 1:
+        """`top` concepts are taken from each segment. None means `per_segment`, or one in a stream."""
+        if top is not None and top < 1:
             raise InputError(f"top must be at least 1, not {top}")
         self.model, self.top = model, top
         self.summarizer = summarizer or TextSummarizer(device=model.encoder.device)
@@ -72,7 +77,7 @@ class ConceptSummarizer:
         *,
         device: torch.device | str | None = None,
         decoding: Decoding | None = None,
-        top: int = CONCEPTS_PER_SEGMENT,
+        top: int | None = None,
     ) -> Self:
         """The summariser is the one named, else the model's own, else the default."""
         model = ConceptModel.from_pretrained(folder_or_hub_id, device)
@@ -90,8 +95,9 @@ class ConceptSummarizer:
         """With no `transcript` the video's subtitles are read; with no `segments` its shots are found."""
         cues, segments = self._inputs(video, transcript, segments)
         frames = middle_frames(video, segments, self.model.encoder.image_side)
-        concepts = self.model.nearest(self.model.embed_segments(frames, len(segments)), self.top)
-        summary = self.summarizer([augmented(concepts, joined(cues))])[0]
+        embeddings = self.model.embed_segments(frames, len(segments))
+        concepts = self.model.nearest(embeddings, self.top or per_segment(self.model, len(segments)))
+        summary = self.summarizer([joined(cues)], [prompt_of(concepts)])[0]
         return self._result(summary, video, cues, list(map(Seen, segments, concepts)), covers)
 
     def stream(
@@ -141,7 +147,7 @@ class IncrementalSummary:
     """Encodes each segment once, as it comes. Only the decoder runs over all that came before."""
 
     def __init__(self, parent: ConceptSummarizer) -> None:
-        self._model, self._summarizer, self._top = parent.model, parent.summarizer, parent.top
+        self._model, self._summarizer, self._top = parent.model, parent.summarizer, parent.top or 1
         self.summary = ""
         self.concepts: list[list[Concept]] = []
         """Of each segment so far."""
@@ -159,11 +165,11 @@ class IncrementalSummary:
             first = max(0, (len(frames) - FRAMES_PER_SEGMENT + 1) // 2)
             [concepts] = self._model.predict([frames[first : first + FRAMES_PER_SEGMENT]], self._top)
         self.concepts.append(concepts)
-        text = augmented([[concept for concept in concepts if concept.text not in self._named]], transcript)
+        prompt = prompt_of([[concept for concept in concepts if concept.text not in self._named]])
         self._named.update(concept.text for concept in concepts)
-        if not text:
+        if not (text := f"{prompt} {transcript}".strip()):
             return self.summary
-        states = summarizer.encode(summarizer.condensed(text))
+        states = summarizer.encode(transcript, prompt)
         if self._states and sum(map(len, self._states)) + len(states) > SPAN * summarizer.limit:
             self._states = [
                 summarizer.encode(self.summary)

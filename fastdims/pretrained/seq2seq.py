@@ -24,7 +24,7 @@ from fastdims.pretrained.passages import passages
 from fastdims.progress import progress
 
 SPAN = 4
-"""The decoder attends to at most this many times the encoder's length, which bounds its memory."""
+"""The decoder attends to about this many times the encoder's length at most, which bounds its memory."""
 
 MAX_CHARACTERS = 1_000_000
 """Some 18 hours of speech."""
@@ -80,10 +80,11 @@ class TextSummarizer:
         bart_attention.install(model)
         return model.to(self.device).eval()
 
-    def __call__(self, texts: Sequence[str]) -> list[str]:
-        texts = [self.checked(text) for text in texts]
-        sizes = [self.reader.count(text) for text in texts]
-        summaries = [" ".join(text.split()) for text in texts]
+    def __call__(self, texts: Sequence[str], prompts: Sequence[str] | None = None) -> list[str]:
+        """A text's prompt, if it has one, opens each of its passages."""
+        inputs = list(zip(map(self.checked, texts), prompts or [""] * len(texts), strict=True))
+        sizes = [self.reader.count(f"{prompt} {text}".strip()) for text, prompt in inputs]
+        summaries = [" ".join(f"{prompt} {text}".split()) for text, prompt in inputs]
         # A batch's rows share their minimum length, so that no summary depends on its neighbours.
         batches: dict[int, list[list[int]]] = defaultdict(lambda: [[]])
         for row in sorted(range(len(texts)), key=sizes.__getitem__):
@@ -96,7 +97,7 @@ class TextSummarizer:
             for minimum, group in batches.items():
                 for rows in group:
                     with torch.no_grad():
-                        states = [self.encode(self.condensed(texts[row])) for row in rows]
+                        states = [self.encode(*inputs[row]) for row in rows]
                     for row, summary in zip(rows, self._generate(states, minimum), strict=True):
                         summaries[row] = summary
                     advance(len(rows))
@@ -109,19 +110,21 @@ class TextSummarizer:
         self.reader.check(text := clean(text), what)
         return text
 
-    def condensed(self, text: str) -> str:
-        """The text itself if the decoder can attend to all of it, or else the summaries of its parts."""
-        while (size := self.reader.count(text)) > SPAN * self.limit:
-            text = " ".join(self(passages(text, self.reader.count, SPAN * self.limit)))
-            if self.reader.count(text) >= size:
-                raise InputError(f"{self.name} does not shorten text: fine-tune it, or lower max_tokens")
-        return text
-
-    def encode(self, text: str) -> Tensor:
+    def encode(self, text: str, prompt: str = "") -> Tensor:
         """[tokens, width]: the encoder's states for every passage of `text`, end to end."""
-        parts = (
-            [text] if self.reader.count(text) <= self.limit else passages(text, self.reader.count, self.limit)
-        )
+        count = self.reader.count
+        if count(prompt) > self.limit // 2:  # it would leave no room, so it is read once
+            text, prompt = f"{prompt} {text}", ""
+        while (size := count(text)) > SPAN * self.limit:
+            text = " ".join(self(passages(text, count, SPAN * self.limit)))
+            if count(text) >= size:
+                raise InputError(f"{self.name} does not shorten text: fine-tune it, or lower max_tokens")
+        parts = [f"{prompt} {text}".strip()]
+        if count(parts[0]) > self.limit:
+            count_after = (lambda part: count(" " + part.lstrip())) if prompt else count
+            parts = [
+                f"{prompt} {part}".strip() for part in passages(text, count_after, self.limit - count(prompt))
+            ]
         inputs = self.tokenizer([self.prefix + part for part in parts], padding=True, return_tensors="pt")
         ids, mask = inputs.input_ids.to(self.device), inputs.attention_mask.to(self.device)
         return self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +8,8 @@ from PIL import Image
 
 from fastdims.cli import main
 from fastdims.concepts import ConceptSummarizer, fine_tune
-from fastdims.concepts.evaluation import rouge_report, summary_inputs, unseen_concepts
+from fastdims.concepts.evaluation import condition_prompts, rouge_report, unseen_concepts
+from fastdims.concepts.summarizer import per_segment
 from fastdims.errors import InputError
 from fastdims.pretrained.seq2seq import SPAN, TextSummarizer
 from tests.concepts.corpus import SAID, SENTENCES, shot
@@ -18,22 +20,27 @@ SEEN = [SENTENCES[colour] for colour in ("blue", "red", "green")]
 
 @pytest.fixture
 def pipeline(model, bart):
-    return ConceptSummarizer(model, TextSummarizer(bart, dtype=torch.float32), top=1)
+    return ConceptSummarizer(model, TextSummarizer(bart, dtype=torch.float32))
 
 
 @pytest.fixture
 def encoded(pipeline, monkeypatch):
     """The texts that reach the summariser's encoder."""
     texts, encode = [], pipeline.summarizer.encode
-    monkeypatch.setattr(pipeline.summarizer, "encode", lambda text: texts.append(text) or encode(text))
+    monkeypatch.setattr(
+        pipeline.summarizer,
+        "encode",
+        lambda text, prompt="": texts.append(f"{prompt} {text}".strip()) or encode(text, prompt),
+    )
     return texts
 
 
 def test_a_video_alone_gives_its_shots_concepts_and_subtitles_to_the_summariser(pipeline, encoded, subtitled):
     result = pipeline(subtitled)
-    assert encoded == ["Blue river. A red wall. The green door opens. " + " ".join(SAID)]
+    prompt, said = "Blue river. A red wall. The green door opens.", " ".join(SAID)
+    assert encoded == [f"{prompt} {said}"]
     assert [segment for segment, _ in result.segments] == [(0, 2), (2, 4), (4, 6)]
-    assert result.summary == pipeline.summarizer(encoded[:1])[0]
+    assert result.summary == pipeline.summarizer([said], [prompt])[0]
 
 
 def test_a_silent_video_is_summarised_by_its_concepts(pipeline, corpus):
@@ -79,14 +86,19 @@ def test_a_refused_segment_leaves_the_stream_as_it_was(pipeline):
 def test_no_condition_sees_a_sentence_that_only_the_scored_video_has(pipeline, videos):
     video = videos["validation"][0]
     video = replace(video, steps=[replace(step, sentence="add salt") for step in video.steps])
-    inputs, references = summary_inputs(pipeline, [video])
-    prompts = {condition: texts[0].removesuffix(video.spoken()) for condition, texts in inputs.items()}
-    assert references == ["Add salt."]
-    assert (prompts["none"], prompts["predicted"]) == ("", "Blue river. A yellow light. A red wall. ")
+    prompts = {condition: own for condition, [own] in condition_prompts(pipeline.model, [video], 1).items()}
+    assert (prompts["none"], prompts["predicted"]) == ("", "Blue river. A yellow light. A red wall.")
     assert prompts["random"].count(".") == 3
     assert "salt" not in prompts["random"]
     [of_training_video] = unseen_concepts(pipeline.model, videos["training"][:1], 1)
     assert {concept.text for step in of_training_video for concept in step} == {SENTENCES["yellow"]}
+
+
+@pytest.mark.parametrize(
+    ("concepts", "segments", "top"), [(1000, 3, 3), (1000, 4, 2), (1000, 8, 1), (20, 3, 1)]
+)
+def test_few_segments_take_more_concepts_from_a_long_list(concepts, segments, top):
+    assert per_segment(SimpleNamespace(concepts=range(concepts)), segments) == top
 
 
 def test_the_report_holds_precision_recall_and_paired_gains():

@@ -84,6 +84,18 @@ def test_every_token_of_a_long_text_is_encoded_and_the_decoder_stays_bounded(sum
     assert BART_CONTEXT < max(attended) <= (SPAN + 1) * BART_CONTEXT
 
 
+@pytest.mark.parametrize(("sentences", "repeats"), [(2, 4), (5, 1)])
+def test_a_prompt_opens_every_passage_unless_it_would_fill_them(summarizer, sentences, repeats):
+    rows, text, prompt = [], prose(20), " ".join(["We add a red boat here."] * sentences)
+    summarizer.model.get_encoder().register_forward_pre_hook(
+        lambda _, args, kwargs: rows.extend(kwargs["input_ids"]), with_kwargs=True
+    )
+    summarizer([text], [prompt])
+    read = [summarizer.tokenizer.decode(row, skip_special_tokens=True).replace(" .", ".") for row in rows]
+    assert sum(part.startswith(prompt.lower()) for part in read) == repeats
+    assert " ".join(part.removeprefix(prompt.lower()).strip() for part in read) == text.lower()
+
+
 def test_a_text_too_short_to_shorten_is_its_own_summary(summarizer):
     assert summarizer([" The red\nboat. ", ""]) == ["The red boat.", ""]
 

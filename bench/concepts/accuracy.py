@@ -1,0 +1,123 @@
+"""Phase I on YouCook2: the paper's Tables 1, 2 and 4, and the default configuration."""
+
+import hashlib
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+
+from bench.concepts.common import cached, cached_pairs, parser, print_table, shown_videos
+from fastdims.concepts import ConceptConfig
+from fastdims.concepts.evaluation import top_accuracy
+from fastdims.concepts.features import Examples, Pairs, take
+from fastdims.concepts.model import pooled
+from fastdims.concepts.training import fit_matcher, tune_encoder
+from fastdims.distributed import pick_device
+from fastdims.pretrained.image_text import ImageTextModel
+
+SEEDS = 3
+untuned = cache(ImageTextModel)
+
+
+def features(options, config):
+    """The training and validation pairs. One tuned encoder serves every pooling, batching and seed."""
+    subsets = ("training", "validation")
+    pairs = [cached_pairs(options, config.encoder, s, lambda: untuned(config.encoder)) for s in subsets]
+    if not config.tune_epochs:
+        return pairs
+
+    @cache
+    def tuned():
+        encoder = untuned(config.encoder)
+        examples = Examples(shown_videos(options, "training"), encoder)
+        return tune_encoder(examples, pairs[0], ConceptConfig.paper(encoder=config.encoder), encoder.device)
+
+    return [cached_pairs(options, f"{config.encoder} tuned", subset, tuned) for subset in subsets]
+
+
+def rows_of(pairs, rows):
+    sentences, target = pairs.target[rows].unique(return_inverse=True)
+    return Pairs(take(pairs.segments, rows), take(pairs.sentences, sentences), target)
+
+
+def accuracy(training, scored, config):
+    device = pick_device()
+    matcher = fit_matcher(training, config, device)
+    segments = pooled(matcher.segments, scored.segments, device)
+    return top_accuracy(segments, pooled(matcher.sentences, scored.sentences, device), scored.target)
+
+
+def measure(options, config, samples=None):
+    """Top-1 and top-3 in percent, as the mean and deviation over seeds."""
+
+    def run(seeded):
+        training, validation = features(options, seeded)
+        everything = torch.randperm(
+            len(training.target), generator=torch.Generator().manual_seed(seeded.seed)
+        )
+        if options.held_out:  # a third of the training videos, another for each seed
+            held = torch.arange(len(everything)) * SEEDS // len(everything) == seeded.seed
+            return accuracy(rows_of(training, ~held), rows_of(training, held), seeded)
+        return accuracy(rows_of(training, everything[:samples]) if samples else training, validation, seeded)
+
+    runs = []
+    for seed in range(SEEDS):
+        seeded = replace(config, seed=seed)
+        key = hashlib.sha256(repr((seeded, samples, options.held_out)).encode()).hexdigest()[:16]
+        runs.append(cached(options, f"accuracy {key}", lambda seeded=seeded: run(seeded)))
+    return [
+        f"{mean:.1f} ± {spread:.1f}"
+        for mean, spread in zip(100 * np.mean(runs, 0), 100 * np.std(runs, 0), strict=True)
+    ]
+
+
+def poolings(options):
+    variants = [
+        ("pretrained", False),
+        ("learned", False),
+        ("resampler", False),
+        ("learned", True),
+        ("resampler", True),
+    ]
+    rows = []
+    for pooling, residual in variants:
+        base = (ConceptConfig if residual else ConceptConfig.paper)(encoder=ConceptConfig.paper().encoder)
+        configs = (replace(base, pooling=pooling, tune_epochs=epochs) for epochs in (0, 1))
+        rows.append(
+            [pooling + " (residual)" * residual, *(cell for c in configs for cell in measure(options, c))]
+        )
+    print_table(["Pooling", "Frozen, top-1", "top-3", "Tuned, top-1", "top-3"], rows)
+
+
+def samples(options):
+    rows = []
+    for size in (10, 20):
+        for count in (150, 300, None):
+            configs = (
+                ConceptConfig.paper(batches=b, clusters=size, batch_size=size) for b in ("frames", "random")
+            )
+            (k_means, random) = (measure(options, config, count) for config in configs)
+            rows.append([f"{count or 'all'} ({size})", k_means[0], random[0], k_means[1], random[1]])
+    print_table(["Samples (clusters)", "Top-1, k-means", "random", "Top-3, k-means", "random"], rows)
+
+
+def batches(options):
+    rows = [
+        [kind, *measure(options, ConceptConfig.paper(batches=kind))] for kind in ("frames", "text", "random")
+    ]
+    print_table(["Batches", "Top-1", "Top-3"], rows)
+
+
+def default(options):
+    rows = [[p, *measure(options, ConceptConfig(pooling=p))] for p in ("pretrained", "learned", "resampler")]
+    print_table(["SigLIP, pooling", "Top-1", "Top-3"], rows)
+
+
+if __name__ == "__main__":
+    tables = {table.__name__: table for table in (poolings, samples, batches, default)}
+    arguments = parser(__doc__)
+    arguments.add_argument("tables", nargs="+", choices=tables)
+    chosen = arguments.parse_args()
+    for name in chosen.tables:
+        tables[name](chosen)
