@@ -123,7 +123,7 @@ class KernelCanvas:
         self._stream = torch.cuda.current_stream(output.device) if self.data.is_cuda else None
         self._lock = threading.Lock()
         self._surfaces: dict[int, Any] = {}  # by row
-        self._owners: list[torch.Tensor | av.VideoFrame] = []  # of their memory
+        self._owners: list[object] = []  # of their memory
         self._bytes = 0
 
     def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
@@ -138,20 +138,21 @@ class KernelCanvas:
                 return
             owner, planes = self._planes(frame)
             matrix, tone = matrix_of(frame), tone_key(frame)
+            tables = _tone_tables(*tone, self.data.device) if tone else None
             surface = extension().Surface(
                 planes=planes,
                 size=(frame.height, frame.width),
                 **layout._asdict(),
                 full_range=is_full_range(frame),
                 luma_weights=(matrix.red, matrix.blue),
-                tone_tables=_tone_tables(*tone, self.data.device).data_ptr() if tone else 0,
+                tone_tables=0 if tables is None else tables.data_ptr(),
                 scaled=scaled,
                 corner=corner,
                 **orientation._asdict(),
             )
             with self._lock:
                 self._surfaces |= dict.fromkeys(rows, surface)
-                self._owners.append(owner)
+                self._owners += [owner, tables]
                 self._bytes += sum(plane.buffer_size for plane in frame.planes)
                 if self._bytes >= _BATCH_BYTES:
                     self._launch()

@@ -30,7 +30,8 @@ Engine = Literal["auto", "software", "nvdec"]
 
 MAX_OUTPUT_BYTES = 16 * 2**30
 _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
-_DEFAULT_MAX_THREADS = 8  # for one video: each thread holds a decoder's pictures
+# Each thread holds a decoder's pictures, some 40 MB at 1080p, so by default one video gets only a few.
+_MAX_THREADS, _MAX_THREADS_TO_720P = 4, 8
 # A core decodes about 1e9 pixels a second and NVDEC a few times that, but takes some 60 ms to start.
 _NVDEC_MIN_PIXELS = 2e8
 _NVDEC_MAX_THREADS = 2
@@ -97,7 +98,6 @@ def read_frames(
     `preview` asks for the frames again, as uint8 in their own shape with a short side no longer than it.
     """
     device, dtype = _resolve(device), dtype or (torch.float32 if normalize else torch.uint8)
-    threads = min(torch.get_num_threads(), _DEFAULT_MAX_THREADS) if threads is None else threads
     _check_options(size, device, dtype, normalize, decoder, threads)
     if preview is not None and preview < 1:
         raise InputError(f"preview must be at least 1, not {preview}")
@@ -113,7 +113,10 @@ def read_frames(
             zoom = min(preview / min(index.size), 1)
             small = round(index.size[0] * zoom), round(index.size[1] * zoom)
             outputs.append(Output(small, True, device, torch.uint8, None))
-        data, *previews = _decode(index, chosen, outputs, decoder, threads)
+        most = _MAX_THREADS_TO_720P if 0 < index.packets.pixels <= 1280 * 720 else _MAX_THREADS
+        data, *previews = _decode(
+            index, chosen, outputs, decoder, threads or min(torch.get_num_threads(), most)
+        )
         return Frames(data, chosen, index.timeline.seconds[chosen].tolist(), *previews)
 
     with _naming(source):
@@ -138,7 +141,7 @@ def read_many(
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     videos = iter(videos)
     first = list(islice(videos, threads))
-    share = min(threads // max(len(first), 1), _DEFAULT_MAX_THREADS)
+    share = min(threads // max(len(first), 1), _MAX_THREADS)
 
     def read(path: File, indices: Choice) -> Frames | InputError:
         try:
@@ -186,7 +189,7 @@ def _check_options(
     dtype: torch.dtype,
     normalize: Normalize | None,
     decoder: str,
-    threads: int,
+    threads: int | None,
 ) -> None:
     if size is not None and (np.shape(size) != (2,) or np.asarray(size).dtype.kind != "i" or min(size) < 1):
         raise InputError(f"size must be (height, width) in whole pixels, not {size!r}")
@@ -202,7 +205,7 @@ def _check_options(
         reason := cuda.obstacle(device) if device.type == "cuda" else f"device is {device}"
     ):
         raise InputError(f"NVDEC cannot be used: {reason}")
-    if threads < 1:
+    if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}")
 
 

@@ -1,5 +1,6 @@
 """Small videos of the kinds that frame readers get wrong, made with PyAV's own encoders."""
 
+import re
 from fractions import Fraction
 
 import av
@@ -136,6 +137,21 @@ def _join(path, **second):
     return path
 
 
+def _change_parameters(path):
+    """A live stream that sends new parameters once, as when its sender reconnects."""
+    first = encode(path.with_name("first.flv"), pictures(30), **x264())
+    second = encode(path.with_name("second.flv"), list(pictures())[30:], **x264("cabac=0"))
+    path.write_bytes(first.read_bytes() + second.read_bytes()[13:])  # less its file header
+    return path
+
+
+def _old_encoder(path):
+    """The first packet names an old x264, whose lossless frames FFmpeg then decodes another way."""
+    data = encode(path, options={"qp": "0", "g": str(GOP)}).read_bytes()
+    path.write_bytes(re.sub(rb"x264 - core \d{3}", b"x264 - core 148", data))
+    return path
+
+
 def _cut_mid_stream(**encoding):
     def make(path):
         data = encode(path, **encoding).read_bytes()
@@ -165,6 +181,7 @@ AWKWARD = {
     "open_gop_cut.mkv": _edited(_from_second_keyframe, **x264("open-gop=1", gop=18)),
     "open_gop.avi": _encoded(**x264("open-gop=1", gop=18)),
     "intra_refresh.mp4": _encoded(**x264("intra-refresh=1")),
+    "old_encoder.mp4": _old_encoder,
     "interlaced.ts": _encoded(**x264("tff=1")),
     "h264.mkv": _encoded(**x264()),
     "h264.ts": _encoded(**x264()),
@@ -174,6 +191,7 @@ AWKWARD = {
     "h264.h264": _encoded(**x264()),
     "h264_444.mp4": _encoded(**x264(), pix_fmt="yuv444p"),
     "h264_cut.ts": _cut_mid_stream(**x264()),
+    "new_parameters.flv": _change_parameters,
     "joined.ts": _join,
     "hevc.mp4": _encoded(**x265()),
     "hevc.ts": _encoded(**x265()),
