@@ -106,3 +106,23 @@ def contend(measure, request):
         measure(measuring.graphed(job) if contender in ("graphed", "compiled") else job, work)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def clip_file(request, tmp_path_factory, tiny):
+    """The file of a clip. Encoding them all takes ten minutes of one core, so pytest's cache keeps them."""
+    from bench.video.clips import CLIPS, SECONDS, Clip, encoded, longest_video, repeated  # needs PyAV
+
+    if tiny:
+        path = encoded(Clip("h264", 360, 10), None, tmp_path_factory.mktemp("clips"), seconds=2)
+        path = repeated(path, path.with_name("long.mp4"), SECONDS // 2)
+        return lambda clip: path if clip == CLIPS[0] else pytest.skip("one clip is enough to rehearse")
+    real = request.config.getoption("--real-data")
+    source = real and longest_video(request.getfixturevalue("real_data") / "videos")
+    name = "clips-real" if real else "clips-generated"
+    folder = (
+        request.config.cache.mkdir(name)
+        if hasattr(request.config, "cache")
+        else tmp_path_factory.mktemp(name)
+    )
+    return lambda clip: encoded(clip, source, folder)

@@ -16,7 +16,7 @@ import torch
 
 from bench.measure import machine, peak_memory
 from bench.video import readers
-from bench.video.clips import CLIPS, SECONDS, Clip, encoded, longest_video, repeated
+from bench.video.clips import CLIPS, SECONDS, Clip, repeated
 from fastdims.video import EveryNth, SegmentMiddles, probe, read_frames, read_many
 from fastdims.video.index import known_indexes
 
@@ -30,24 +30,6 @@ JOBS = {
     "dims": (lambda tolerance=0: EveryNth(120, 10, tolerance), (64, 128)),
     "concepts": (lambda tolerance=0: SegmentMiddles(SEGMENTS, 3, tolerance), (224, 224)),
 }
-
-
-@pytest.fixture(scope="session")
-def clip_file(request, tmp_path_factory, tiny):
-    """The file of a clip. Encoding them all takes ten minutes of one core, so pytest's cache keeps them."""
-    if tiny:
-        path = encoded(Clip("h264", 360, 10), None, tmp_path_factory.mktemp("clips"), seconds=2)
-        path = repeated(path, path.with_name("long.mp4"), SECONDS // 2)
-        return lambda clip: path if clip == CLIPS[0] else pytest.skip("one clip is enough to rehearse")
-    real = request.config.getoption("--real-data")
-    source = real and longest_video(request.getfixturevalue("real_data") / "videos")
-    name = "clips-real" if real else "clips-generated"
-    folder = (
-        request.config.cache.mkdir(name)
-        if hasattr(request.config, "cache")
-        else tmp_path_factory.mktemp(name)
-    )
-    return lambda clip: encoded(clip, source, folder)
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ if HAS_TRITON and not HAS_GPU:
 
     interpreter.install()
 
+torch.backends.cudnn.allow_tf32 = False  # the oracles are exact, and cuDNN rounds fp32 by default
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"

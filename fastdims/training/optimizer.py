@@ -54,26 +54,27 @@ class FlatOptimizer:
             name: getattr(self, name) for name in ("master", "squares", "momentum", "steps", "learning_rate")
         }
 
-    def step(self, gradients: Sequence[Tensor | None], across_processes: bool = False) -> None:
+    def step(self, gradients: Sequence[Tensor | None]) -> None:
         """Each gradient is dense, sparse in its rows, or None for zero. They may be overwritten."""
-        self.steps += 1
-        kernel = uses_kernels(self.working)
-        if self.master.is_cpu and not (kernel or across_processes):
+        if self.master.is_cpu and not uses_kernels(self.working):
             self._step_in_place(gradients)
         else:
-            self._gather(gradients)
-            if across_processes:
-                torch.distributed.all_reduce(self.gradient)
-            if kernel:
-                settings = (self.settings.clip_value, self.settings.weight_decay)
-                working = None if self.working is self.master else self.working
-                state = (self.master, self.squares, self.momentum, working)
-                _optimizer_step(self.gradient, *state, self.steps, self.learning_rate, *settings)
-                return
-            self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
-        self.working.copy_(self.master)
+            self.gather(gradients)
+            self.apply()
 
-    def _gather(self, gradients: Sequence[Tensor | None]) -> None:
+    def apply(self) -> None:
+        """Update from `self.gradient`."""
+        self.steps += 1
+        if uses_kernels(self.working):
+            working = None if self.working is self.master else self.working
+            state = (self.master, self.squares, self.momentum, working, self.steps, self.learning_rate)
+            _optimizer_step(self.gradient, *state, self.settings.clip_value, self.settings.weight_decay)
+        else:
+            self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
+            self.working.copy_(self.master)
+
+    def gather(self, gradients: Sequence[Tensor | None]) -> None:
+        """Copy into `self.gradient`."""
         present = [
             (to, g.to_dense()) for to, g in zip(self._gradients, gradients, strict=True) if g is not None
         ]
@@ -85,6 +86,7 @@ class FlatOptimizer:
 
     def _step_in_place(self, gradients: Sequence[Tensor | None]) -> None:
         """The CPU is bound by memory, so it updates from the gradients where they lie."""
+        self.steps += 1
         dense: list[tuple[Tensor, ...]] = []
         used_rows = []
         for gradient, zeros, *state in zip(gradients, self._gradients, *self._state, strict=True):
@@ -103,6 +105,7 @@ class FlatOptimizer:
         self._update(*map(list, zip(*dense, strict=True)))
         for zeros, rows in used_rows:
             zeros.index_fill_(0, rows, 0)
+        self.working.copy_(self.master)
 
     def _update(
         self,

@@ -48,27 +48,32 @@ class TrainingStep:
 
     def __call__(self, batch: Batch) -> Tensor:
         """The mean loss of a row, on the device: reading it waits for the step."""
-        (loss,) = self._run(batch)
-        return loss.clone()
+        (result,) = self._run(batch)
+        if not self._shared:
+            return result.clone()
+        # Outside the graph: NCCL needs all processes to replay or none, and each meets its own shapes.
+        for sums in (result, self.optimizer.gradient):
+            distributed.all_reduce(sums)
+        total, rows = result[0], result[1].clamp(min=1)
+        self.optimizer.gradient /= rows
+        self.optimizer.apply()
+        return total / rows
 
     def _step(self, batch: Batch) -> Iterator[Tensor]:
-        total = self.model(batch).total
-        rows = batch.source_length.count_nonzero()
-        if self._shared:
-            sums = torch.stack([total.detach(), rows.to(total.dtype)])
-            distributed.all_reduce(sums)
-            shown, rows = sums
-        else:
-            shown = total.detach()
-        weight = rows.clamp(min=1).reciprocal()
-        weights = list(self._trained.values())
+        """Alone, the whole step and its loss. In a group, this process's gradient, total loss and rows."""
+        total, rows = self.model(batch).total, batch.source_length.count_nonzero()
+        loss, weights = total if self._shared else total / rows.clamp(min=1), list(self._trained.values())
         gradients = (
-            torch.autograd.grad(total, weights, weight, allow_unused=True)
-            if total.requires_grad
+            torch.autograd.grad(loss, weights, allow_unused=True)
+            if loss.requires_grad
             else [None] * len(weights)
         )
-        self.optimizer.step(gradients, self._shared)
-        yield shown * weight
+        if self._shared:
+            self.optimizer.gather(gradients)
+            yield torch.stack([total.detach(), rows.to(total.dtype)])
+        else:
+            self.optimizer.step(gradients)
+            yield loss.detach()
 
     @torch.no_grad()
     def loss(self, batch: Batch) -> Losses:
