@@ -17,7 +17,7 @@ from fastdims import Summarizer
 from fastdims.data.manifest import Row, read_manifest
 from fastdims.files import json_line
 
-COPIES = 6
+COPIES = 8
 """Of each video, under its own name so that each is decoded."""
 
 

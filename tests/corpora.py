@@ -26,6 +26,9 @@ TINY = {
     "batch_size": 8,
     "max_length": 8,
     "epochs": 2,
+    "min_count": 2,
+    "learning_rate": 0.002,
+    "weight_decay": 0,
 }
 PIXELS = {"backbone": "pixels", "height": 16, "width": 16}
 

@@ -104,6 +104,3 @@ def print_result(result: "Result", as_json: bool) -> None:
         time = "" if cover.seconds is None else f" at {cover.seconds:.2f} s"
         score = "not chosen by a model" if cover.score is None else f"score {cover.score:.3f}"
         print(f"Cover:   {f'{cover.path}, ' if cover.path else ''}frame {cover.index}{time}, {score}")
-
-
-_print = print_result

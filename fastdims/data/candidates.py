@@ -14,6 +14,7 @@ from fastdims.data.images import read_image
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
 from fastdims.presets import PRECOMPUTED, FrameSettings
+from fastdims.pretrained.covers import SIDE, Looks, inspect_triples, with_neighbours
 from fastdims.pretrained.image_text import ImageTextModel
 
 REMEMBERED_BYTES = 2**27
@@ -26,8 +27,9 @@ class Candidates(NamedTuple):
     pixels: Tensor | None = None
     """uint8 [N, 3, H, W]."""
     indices: Sequence[int] = ()
-    """Of a video's frames, as are `seconds`."""
+    """Of a video's frames, as are `seconds` and `looks`."""
     seconds: Sequence[float] = ()
+    looks: Looks | None = None
 
 
 Found = dict[str, Candidates | InputError]
@@ -42,7 +44,9 @@ class CandidateReader:
         device: torch.device,
         backbone: Callable[[], Backbone],
         keep_pixels: bool,
+        inspect: bool = False,
     ):
+        self.inspect = inspect
         self.settings, self.device, self._load_backbone, self.keep_pixels = (
             settings,
             device,
@@ -67,7 +71,10 @@ class CandidateReader:
             return found | {file: InputError(f"{file}: {cause}") for file in videos | images}
         found |= {file: self._images[file] for file in images if file in self._images}
         new = [file for file in images if file not in found]
-        for files in (self._decode_videos(list(videos)), self._decode_images(new)):
+        for files in (
+            decode_videos(list(videos), self.settings, self.device, self.inspect),
+            self._decode_images(new),
+        ):
             for file, candidates in self._encode(files):
                 found[file] = candidates
                 advance(1 / (len(videos) + len(new)))
@@ -90,24 +97,6 @@ class CandidateReader:
         if self.settings.backbone != PRECOMPUTED and isinstance(self.backbone, ImageTextBackbone):
             return self.backbone.model
         return None
-
-    def _decode_videos(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
-        if not files:
-            return
-        from fastdims.video import Evenly, EveryNth, read_many
-
-        count, tolerance = self.settings.count, self.settings.tolerance
-        sampler = (
-            Evenly(count, tolerance=tolerance)
-            if self.settings.sampler == "evenly"
-            else EveryNth(self.settings.step, count, tolerance=tolerance)
-        )
-        decoded = read_many(((file, sampler) for file in files), size=self._size, device=self.device)
-        for file, frames in zip(files, decoded, strict=True):
-            if isinstance(frames, InputError):
-                yield file, frames
-            else:
-                yield file, Candidates(frames.data, None, frames.indices, frames.seconds)
 
     def _decode_images(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
         def decode(file: str) -> Candidates | InputError:
@@ -143,7 +132,9 @@ class CandidateReader:
             for file, own, kept in zip(waiting, features.split(list(map(len, pixels))), pixels, strict=True):
                 yield (
                     file,
-                    waiting[file]._replace(features=own, pixels=kept.cpu() if self.keep_pixels else None),
+                    waiting[file]._replace(
+                        features=own, pixels=kept.to("cpu", copy=True) if self.keep_pixels else None
+                    ),
                 )
 
     def _remember(self, images: Iterable[tuple[str, Candidates | InputError]]) -> None:
@@ -152,6 +143,28 @@ class CandidateReader:
             one = next(iter(self._images.values()))
             room = REMEMBERED_BYTES // (1024 + one.features.nbytes + getattr(one.pixels, "nbytes", 0))
             self._images = dict(list(self._images.items())[-room:])
+
+
+def decode_videos(
+    files: list[str], settings: FrameSettings, device: torch.device, inspect: bool
+) -> Iterator[tuple[str, Candidates | InputError]]:
+    """With pixels in `features`. `inspect` judges their looks too, without decoding them twice."""
+    if not files:
+        return
+    from fastdims.video import Evenly, EveryNth, Sampler, read_many
+
+    sampler: Sampler = Evenly(settings.count, settings.tolerance)
+    if settings.sampler == "every_nth":
+        sampler = EveryNth(settings.step, settings.count, settings.tolerance)
+    sampler, own = (with_neighbours(sampler), slice(1, None, 3)) if inspect else (sampler, slice(None))
+    size, preview = (settings.height, settings.width), SIDE if inspect else None
+    decoded = read_many(((file, sampler) for file in files), size=size, device=device, preview=preview)
+    for file, frames in zip(files, decoded, strict=True):
+        if isinstance(frames, InputError):
+            yield file, frames
+        else:
+            looks = None if frames.preview is None else inspect_triples(frames.preview)
+            yield file, Candidates(frames.data[own], None, frames.indices[own], frames.seconds[own], looks)
 
 
 def candidates_of(row: Row, found: Found) -> Candidates:

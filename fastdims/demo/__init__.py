@@ -24,12 +24,15 @@ min_count = 10  # names are rarer, so the model must copy them
 [model]
 embedding_size = 64
 hidden_size = 64
+co_attention = "none"  # the paper's form, which carries the place to the decoder sooner
 dropout = 0.1
+word_dropout = 0.0
 
 [training]
-epochs = 20
+epochs = 10
 batch_size = 16
 learning_rate = 0.002
+weight_decay = 0.0
 """
 
 

@@ -47,14 +47,15 @@ class TrainedRoute:
         saved, device = self.folder.saved_backbone, self.model.device
         return self.model.tuned_backbone or load_backbone(self.settings.frames, device, saved)
 
-    def _reader(self, frames: FrameSettings | None = None, keep_pixels: bool = False) -> CandidateReader:
-        return CandidateReader(
-            frames or self.settings.frames, self.model.device, lambda: self.backbone, keep_pixels
-        )
+    def _reader(
+        self, frames: FrameSettings, keep_pixels: bool = False, inspect: bool = True
+    ) -> CandidateReader:
+        return CandidateReader(frames, self.model.device, lambda: self.backbone, keep_pixels, inspect)
 
     def __call__(self, rows: Sequence[Row], covers: int, explain: bool) -> list[Result | InputError]:
         results: list[Result | InputError] = []
-        for item in self._predict(rows, self._reader(keep_pixels=explain)):
+        inspect = bool(covers) and self.settings.model.chooses_cover
+        for item in self._predict(rows, self._reader(self.settings.frames, explain, inspect)):
             try:
                 if isinstance(item, InputError):
                     raise item
@@ -104,7 +105,9 @@ class TrainedRoute:
             return batch
         none = torch.zeros(0, self.settings.model.frame_feature_size, dtype=torch.float16)
         features = [item.candidates.features if item.candidates else none for item in items]
-        cosines = self._reader().similarity([item.row.content for item in items], features)
+        cosines = self._reader(self.settings.frames).similarity(
+            [item.row.content for item in items], features
+        )
         return batch._replace(
             frames=pad_sequence(features, batch_first=True),
             frame_count=torch.tensor(list(map(len, features))),
@@ -131,7 +134,6 @@ class TrainedRoute:
 
         if covers and item.candidates and item.cover_scores is not None:
             ranked = self._with_more_frames(item, covers)
-            assert ranked.candidates and ranked.cover_scores is not None
             result.covers = best_covers(row, ranked.candidates, ranked.cover_scores, covers)
         elif covers and (row.video or row.frames):
             result.covers = clearest_covers(row, covers)

@@ -12,7 +12,7 @@ from fastdims.pretrained.image_text import ImageTextModel
 from fastdims.pretrained.matching import match_covers
 from fastdims.pretrained.seq2seq import TextSummarizer
 from fastdims.result import Cover, Result
-from fastdims.summarizer.covers import image_covers, pictures
+from fastdims.summarizer.covers import best_covers, pictures
 
 
 class UntrainedRoute:
@@ -49,6 +49,5 @@ def _covers(matcher: ImageTextModel, row: Row, count: int) -> list[Cover]:
     if row.video:
         return match_covers(matcher, row.content, row.video, count)
     matcher.reader.check(row.content, "the article")
-    return image_covers(
-        row, matcher.embed_images(pictures(row)) @ matcher.embed_texts([row.content])[0], count
-    )
+    scores = matcher.embed_images(pictures(row)) @ matcher.embed_texts([row.content])[0]
+    return best_covers(row, None, scores, count)

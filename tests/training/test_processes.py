@@ -38,7 +38,9 @@ with process_group("cpu"):
 def commands(folder, name):
     # 33 rows leave a last batch of one, so the second process steps on padding. Adagrad, unlike Adam, does
     # not turn the rounding in a gradient near zero into a whole step.
-    settings = as_options(TINY | {"dropout": 0, "optimizer": "adagrad", "learning_rate": 0.1})
+    settings = as_options(
+        TINY | {"dropout": 0, "word_dropout": 0, "optimizer": "adagrad", "learning_rate": 0.1}
+    )
     data, own, shared = folder / "rows.jsonl", folder / name, folder / "one"
     lines = [
         ["prepare", data, "--out", own / "prepared"],
