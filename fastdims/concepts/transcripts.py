@@ -7,11 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims.data.text import clean, split_sentences
+from fastdims.data.text import clean
 from fastdims.errors import InputError
 from fastdims.files import read_text
 
 _TIMING_WITH_TEXT = re.compile(r"^\s*(\d+[:.,]\S*\s*-+>.*)\n(?= ?\n?\S)(?!\n)", re.MULTILINE)
+_CLOSED = re.compile(r"[.!?。！？][\"'”’)]*$")
+_LONGEST_SENTENCE = 250  # characters
 _MARKUP = re.compile(r"\{\\[^}]*\}|</?[a-zA-Z][^>]*>")
 
 
@@ -70,7 +72,8 @@ def read_subtitle_stream(video: Path | str) -> list[Cue]:
 
 
 def plain_cues(text: str) -> list[Cue]:
-    return [Cue(" ".join(sentence.split())) for sentence in split_sentences(text)]
+    """A cue a word: speech recognisers often write no capitals or full stops to split by."""
+    return [Cue(word) for word in text.split()]
 
 
 def joined(cues: Sequence[Cue]) -> str:
@@ -78,12 +81,16 @@ def joined(cues: Sequence[Cue]) -> str:
 
 
 def by_segment(cues: Sequence[Cue], segments: Sequence[tuple[float, float]]) -> list[str]:
-    """Gives each cue to the segment that it falls in or leads up to. Plain text is spread evenly."""
+    """Gives each sentence, whole, to the segment that it ends in or before. Plain text is spread evenly."""
     ends = sorted(end for _, end in segments)
     shares: list[list[Cue]] = [[] for _ in segments]
-    for place, cue in enumerate(cues):
-        seconds = (place + 0.5) / len(cues) * ends[-1] if cue.seconds is None else cue.seconds
-        shares[min(bisect_right(ends, seconds), len(ends) - 1)].append(cue)
+    start = 0
+    for place, cue in enumerate(cues, 1):
+        sentence = cues[start:place]
+        if _CLOSED.search(cue.text) or len(joined(sentence)) > _LONGEST_SENTENCE or place == len(cues):
+            seconds = (place - 0.5) / len(cues) * ends[-1] if cue.seconds is None else cue.seconds
+            shares[min(bisect_right(ends, seconds), len(ends) - 1)] += sentence
+            start = place
     return [joined(share) for share in shares]
 
 

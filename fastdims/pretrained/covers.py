@@ -1,7 +1,6 @@
 """Covers that an editor would accept: distinct, and not blank, blurred or in the middle of a fade."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -64,14 +63,6 @@ def inspect_triples(frames: Tensor) -> Looks:
     looks = inspect_images(frames[1::3])
     before, after = (torch.stack([_thumbnail(frame) for frame in frames[start::3]]) for start in (0, 2))
     return looks._replace(fading=_fading(before, looks.thumbnails, after))
-
-
-def inspect_video(video: Path | str, indices: Sequence[int]) -> Looks:
-    from fastdims.video import probe, read_frames
-
-    info = probe(video)
-    size = scaled_size(info.height, info.width, SIDE)
-    return inspect_triples(read_frames(video, with_neighbours(indices), size=size).data)
 
 
 def choose_covers(scores: Tensor | Sequence[float], looks: Looks, count: int) -> list[int]:

@@ -14,7 +14,7 @@ from fastdims.concepts import (
     read_transcript,
 )
 from fastdims.concepts.segments import segments_option
-from fastdims.concepts.transcripts import by_segment
+from fastdims.concepts.transcripts import by_segment, joined, plain_cues
 from fastdims.errors import InputError
 from tests.concepts.corpus import SAID
 from tests.pretrained.tiny import scene, write_video
@@ -75,17 +75,19 @@ def test_a_cue_is_never_dropped_silently(saved, text):
 
 
 def test_plain_text_and_streams(saved, subtitled, corpus):
-    assert read_transcript(saved("It is 10:30.\nWe\nstart.")) == [("It is 10:30.", None), ("We start.", None)]
+    assert joined(read_transcript(saved("It is 10:30.\nWe\nstart."))) == "It is 10:30. We start."
     assert read_subtitle_stream(subtitled) == list(zip(SAID, [1, 3, 5], strict=True))
     assert read_subtitle_stream(corpus / "videos/101/v0.mp4") == []
     with pytest.raises(InputError, match=r"a\.srt"):
         read_transcript(saved("no cues here", "a.srt"))
 
 
-def test_every_cue_goes_to_one_segment():
+def test_every_sentence_goes_whole_to_one_segment():
     segments = [(2, 4), (6, 8)]
-    assert by_segment([Cue("a", 0), Cue("b", 3), Cue("c", 5), Cue("d", 99)], segments) == ["a b", "c d"]
-    assert by_segment([Cue(text) for text in "abcd"], segments) == ["a b", "c d"]
+    assert by_segment([Cue("a.", 0), Cue("b", 3), Cue("c.", 5), Cue("d", 99)], segments) == ["a.", "b c. d"]
+    assert by_segment(plain_cues("so we chop. then we fry."), segments) == ["so we chop.", "then we fry."]
+    unpunctuated = by_segment(plain_cues("word " * 204), segments)
+    assert [len(part.split()) for part in unpunctuated] == [102, 102]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from fastdims.pretrained.covers import choose_covers, inspect_images, inspect_video
+from fastdims.pretrained.covers import choose_covers, inspect_images, inspect_triples, with_neighbours
 from fastdims.pretrained.image_text import ImageTextModel
 from fastdims.pretrained.matching import match_covers
 from fastdims.video import read_frames
@@ -63,7 +63,10 @@ def film(tmp_path_factory):
 
 def test_fades_and_dissolves_are_told_from_stills_cuts_and_motion(film):
     fading, steady = [5, 10, 15, 45, 50, 55, 105, 110, 115], [30, 70, 79, 80, 90]
-    assert inspect_video(film, fading + steady).fading.tolist() == [True] * 9 + [False] * 5
+    assert (
+        inspect_triples(read_frames(film, with_neighbours(fading + steady)).data).fading.tolist()
+        == [True] * 9 + [False] * 5
+    )
 
 
 def test_covers_with_no_training_are_sound_and_in_the_order_of_their_cosines(film, siglip):
