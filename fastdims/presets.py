@@ -35,7 +35,7 @@ class TextSettings:
         _within(self, 0, 1_000_000, "min_count")
 
     def min_count_for(self, words: int) -> int:
-        return self.min_count or (5 if words >= 200_000 else 2)
+        return self.min_count or (10 if words >= 1_000_000 else 5 if words >= 200_000 else 2)
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,16 @@ class FrameSettings:
 @dataclass(frozen=True)
 class TrainingSettings:
     optimizer: Literal["adam", "adagrad"] = "adam"
-    learning_rate: float = 2e-3
+    learning_rate: float = 6e-3
     schedule: Literal["linear", "constant"] = "linear"
     warmup: float = 0.03
     """The share of the steps over which the learning rate rises."""
     backbone_rate: float = 0.01
     """The share of the learning rate that a trained backbone gets."""
     clip_value: float = 2.0
-    weight_decay: float = 0.0
-    batch_size: int = 32
+    weight_decay: float = 0.1
+    """For epochs of up to 500 steps. Longer ones get less, so that an epoch decays the weights no more."""
+    batch_size: int = 48
     """Of all processes together."""
     epochs: int = 0
     """0 chooses by the size of the corpus."""
@@ -92,7 +93,10 @@ class TrainingSettings:
         _within(self, 0, 2**32 - 1, "seed")
 
     def epochs_for(self, steps_per_epoch: int) -> int:
-        return self.epochs or min(max(8, -(-1200 // steps_per_epoch)), 60)
+        return self.epochs or min(max(10, -(-400 // steps_per_epoch)), 60)
+
+    def weight_decay_for(self, steps_per_epoch: int) -> float:
+        return self.weight_decay * min(1, 500 / steps_per_epoch)
 
     def learning_rate_at(self, step: int, steps: int) -> float:
         rise = min(1.0, (step + 1) / max(1.0, self.warmup * steps))
@@ -125,7 +129,9 @@ PRESETS = {
         DIMSConfig.paper(),
         TextSettings(source_length=100),
         FrameSettings(height=64, width=128, sampler="every_nth"),
-        TrainingSettings("adagrad", learning_rate=0.15, schedule="constant", warmup=0.0, batch_size=16),
+        TrainingSettings(
+            "adagrad", learning_rate=0.15, schedule="constant", warmup=0.0, weight_decay=0.0, batch_size=16
+        ),
         SearchSettings(min_length=10, no_repeat_ngram=0),
     ),
 }

@@ -68,7 +68,8 @@ class CandidateReader:
         images = dict.fromkeys(file for row in rows for file in (*row.frames, row.cover) if file)
         if self.settings.backbone == PRECOMPUTED:
             cause = "the model takes precomputed features, not pictures"
-            return found | {file: InputError(f"{file}: {cause}") for file in videos | images}
+            found |= {file: InputError(f"{file}: {cause}") for file in videos | images}
+            videos = {}
         found |= {file: self._images[file] for file in images if file in self._images}
         new = [file for file in images if file not in found]
         for files in (
@@ -78,6 +79,8 @@ class CandidateReader:
             for file, candidates in self._encode(files):
                 found[file] = candidates
                 advance(1 / (len(videos) + len(new)))
+        if not (videos or new):
+            advance(1)
         self._remember((file, found[file]) for file in new)
         return found
 

@@ -25,7 +25,7 @@ def write_frame_shard(
                 readable[place] = row
         except InputError as error:
             failed.append((place, str(error)))
-    found = reader.read(list(readable.values()), advance)
+    found = reader.read(list(readable.values()), lambda share: advance(share * len(rows)))
     stored: list[torch.Tensor] = []
     places: dict[str, range] = {}
     index: list[list[int]] = [[] for _ in rows]

@@ -145,7 +145,7 @@ class _Job:
         reads_text = is_image_text(frames.backbone)
         with progress("Encoding frames", sum(self.text_shards.values())) as advance:
             for number, text in enumerate(self.text_shards):
-                rows, done = shards.read_rows(text), [0.0]
+                rows = shards.read_rows(text)
                 inputs = [
                     ([(file, file_state(file)) for file in (*row.files, row.cover) if file], row.cover_index)
                     for row in rows
@@ -153,13 +153,9 @@ class _Job:
                 path = self._path("frames", method, inputs, [row.content for row in rows if reads_text])
                 self.frame_shards[text] = path
                 if number % processes == rank and not shards.is_whole(path):
-
-                    def advance_by(share: float, rows: int = len(rows), done: list[float] = done) -> None:
-                        done[0] += share * rows
-                        advance(share * rows)
-
-                    write_frame_shard(path, rows, reader, advance_by)
-                advance(len(rows) - done[0])
+                    write_frame_shard(path, rows, reader, advance)
+                else:
+                    advance(len(rows))
 
     def finish(self) -> Prepared:
         listed, sizes, totals = [], set(), Counter[str]()

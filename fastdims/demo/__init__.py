@@ -27,6 +27,7 @@ hidden_size = 64
 co_attention = "none"  # the paper's form, which carries the place to the decoder sooner
 dropout = 0.1
 word_dropout = 0.0
+coverage_weight = 0.0
 
 [training]
 epochs = 10

@@ -77,7 +77,8 @@ class Run:
         distributed.barrier()
         if isinstance(self.model, EndToEnd):
             self.model.scale_down()
-        optimizer = OptimizerSettings(own.optimizer, own.learning_rate, own.clip_value, own.weight_decay)
+        decay = own.weight_decay_for(self.steps_per_epoch)
+        optimizer = OptimizerSettings(own.optimizer, own.learning_rate, own.clip_value, decay)
         self.step = TrainingStep(self.model, optimizer, self.device)
         if saved := self.checkpoints.load():
             self.position = saved[0]
