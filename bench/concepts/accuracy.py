@@ -16,7 +16,6 @@ from fastdims.concepts.training import fit_matcher, tune_encoder
 from fastdims.distributed import pick_device
 from fastdims.pretrained.image_text import ImageTextModel
 
-SEEDS = 3
 untuned = cache(ImageTextModel)
 
 
@@ -57,12 +56,12 @@ def measure(options, config, samples=None):
             len(training.target), generator=torch.Generator().manual_seed(seeded.seed)
         )
         if options.held_out:  # a third of the training videos, another for each seed
-            held = torch.arange(len(everything)) * SEEDS // len(everything) == seeded.seed
+            held = torch.arange(len(everything)) * 3 // len(everything) == seeded.seed % 3
             return accuracy(rows_of(training, ~held), rows_of(training, held), seeded)
         return accuracy(rows_of(training, everything[:samples]) if samples else training, validation, seeded)
 
     runs = []
-    for seed in range(SEEDS):
+    for seed in range(options.seeds):
         seeded = replace(config, seed=seed)
         key = hashlib.sha256(repr((seeded, samples, options.held_out)).encode()).hexdigest()[:16]
         runs.append(cached(options, f"accuracy {key}", lambda seeded=seeded: run(seeded)))
@@ -118,6 +117,7 @@ if __name__ == "__main__":
     tables = {table.__name__: table for table in (poolings, samples, batches, default)}
     arguments = parser(__doc__)
     arguments.add_argument("tables", nargs="+", choices=tables)
+    arguments.add_argument("--seeds", type=int, default=3)
     chosen = arguments.parse_args()
     for name in chosen.tables:
         tables[name](chosen)
