@@ -16,7 +16,7 @@ SIZES = {
     "attention_heads": 2,
 }
 VARIANTS = {
-    "default": DIMSConfig(**SIZES, dropout=0.0, word_dropout=0.0),
+    "default": DIMSConfig(**SIZES, dropout=0.0, word_dropout=0.0, coverage_weight=0.0),
     "paper": DIMSConfig.paper(**SIZES),
     "coverage": DIMSConfig(
         **SIZES,

@@ -40,10 +40,10 @@ class DIMSConfig:
     """Start the cover score from `Batch.similarity`, an image-text model's match."""
     cover_loss: Literal["hinge", "softmax"] = "softmax"
     margin: float = 0.1
-    coverage_weight: float = 0.0
+    coverage_weight: float = 0.5
     label_smoothing: float = 0.0
-    dropout: float = 0.2
-    word_dropout: float = 0.0
+    dropout: float = 0.3
+    word_dropout: float = 0.1
     """The share of words that training reads as unknown, so that the pointer learns from context."""
 
     def __post_init__(self) -> None:
@@ -76,7 +76,7 @@ class DIMSConfig:
             "output_activation": "sigmoid",
             "frame_matching": False,
             "cover_loss": "hinge",
-            "label_smoothing": 0.0,
+            "coverage_weight": 0.0,
             "dropout": 0.0,
             "word_dropout": 0.0,
         }

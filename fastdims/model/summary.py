@@ -34,6 +34,8 @@ class SummaryDecoder(nn.Module):
         self.readout = nn.Linear(state_size, size)
         self.gate = nn.Linear(state_size + config.embedding_size, 1)
         self.generator = PointerGenerator(size, config.vocab_size)
+        # Ids go by frequency, so Zipf's law is a fair start; the readout would saturate to learn it.
+        self.generator.bias = nn.Parameter(-torch.arange(10, config.vocab_size + 10).log())
 
     def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
