@@ -173,4 +173,4 @@ def _sudden_changes(pictures: np.ndarray, span: int) -> Iterator[int]:
         around = changes[others[(others >= 0) & (others < len(changes))]]
         peak = changes[at] == changes[max(at - span, 0) : at + span + 1].max()
         if peak and len(around) and changes[at] > _NOTICEABLE + 2 * np.median(around):
-            yield at + (span + 1) // 2
+            yield int(at) + (span + 1) // 2
