@@ -57,12 +57,20 @@ def _copy_distribution(
         return output
 
     gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
-    torch.add(logits.log_softmax(2, dtype=output.dtype), F.logsigmoid(gate), out=output[..., :vocabulary])
+    for rows in _in_cache(output):
+        scores = logits[rows].log_softmax(2, dtype=output.dtype)
+        torch.add(scores, F.logsigmoid(gate[rows]), out=output[rows, :, :vocabulary])
     output[..., vocabulary:] = -math.inf
     words, known = _source_words(source_ids, attention, extended_size)
     mass = summed_attention(attention.to(output.dtype), source_ids)[0].where(known, 0)
     mixed = output.gather(2, words).logaddexp(F.logsigmoid(-gate) + mass.log())
     return output.scatter_reduce_(2, words, mixed, "amax")
+
+
+def _in_cache(output: Tensor) -> list[slice]:
+    """A few articles at a time on the CPU, where fresh memory costs more than the arithmetic."""
+    size = max(1, (1 << 20) // max(1, output.shape[1:].numel()) if output.is_cpu else len(output))
+    return [slice(start, start + size) for start in range(0, len(output), size)]
 
 
 def _source_words(source_ids: Tensor, attention: Tensor, extended_size: int) -> tuple[Tensor, Tensor]:
@@ -94,17 +102,26 @@ def _copy_distribution_backward(
         return gradients
 
     gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
-    impossible = output == -math.inf
-    d_output, output = d_output.masked_fill(impossible, 0), output.masked_fill(impossible, math.inf)
-    scores = logits.log_softmax(2, dtype=output.dtype)
-    share = (scores + F.logsigmoid(gate)).sub_(output[..., :vocabulary]).exp_()
-    on_generated = share.mul_(d_output[..., :vocabulary])
-    total = on_generated.sum(2, keepdim=True)
-    torch.addcmul(on_generated, scores.exp_(), total, value=-1, out=d_logits)
-    d_gate.copy_((total - gate.sigmoid() * d_output.sum(2, keepdim=True))[..., 0])
     words, known = _source_words(source_ids, attention, output.shape[2])
-    slope = (F.logsigmoid(-gate) - output.gather(2, words)).exp().clamp(max=largest_slope(attention))
-    d_attention.copy_((d_output.gather(2, words) * slope).where(known, 0))
+    of_source = output.gather(2, words)
+    known = known & (of_source != -math.inf)
+    log_slope, d_source = (
+        (F.logsigmoid(-gate) - of_source).where(known, -math.inf),
+        d_output.gather(2, words).where(known, 0),
+    )
+    d_attention.copy_(d_source * log_slope.exp().clamp(max=largest_slope(attention)))
+    on_copied = d_source * (log_slope + attention.to(output.dtype).log()).exp()
+    total = torch.empty_like(gate)
+    for rows in _in_cache(output):
+        on_generated = (
+            d_output[rows]
+            .masked_fill(output[rows].isneginf(), 0)
+            .scatter_add_(2, words[rows], -on_copied[rows])
+        )
+        total[rows] = on_generated[..., :vocabulary].sum(2, keepdim=True)
+        softmax = logits[rows].softmax(2, dtype=output.dtype)
+        torch.addcmul(on_generated[..., :vocabulary], softmax, total[rows], value=-1, out=d_logits[rows])
+    d_gate.copy_(((-gate).sigmoid() * total - gate.sigmoid() * on_copied.sum(2, keepdim=True))[..., 0])
     return d_logits, d_gate, d_attention
 
 

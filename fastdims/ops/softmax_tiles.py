@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fastdims.ops.dispatch import accumulator_type
 from fastdims.ops.products import project
@@ -14,7 +15,7 @@ _LOG2_E = math.log2(math.e)
 
 def _tile_shape(tensor: Tensor) -> tuple[int, int]:
     """Rows and words of a tile of logits: a CPU keeps it in cache, and a GPU wants few launches."""
-    return (512, 1024) if tensor.is_cpu else (4096, 8192)
+    return (512, 2048) if tensor.is_cpu else (4096, 8192)
 
 
 def row_tiles(counted: Tensor) -> Iterator[Tensor | slice]:
@@ -78,7 +79,11 @@ def sum_softmax(
     d_bias.zero_()
     first = True
     for index in row_tiles(counted):
-        tile_rows, tile_scale, offset = rows[index], scale[index], -_LOG2_E * normalizer[index]
+        spare = (
+            -len(scale[index]) % 16
+        )  # the rows are this product's columns, which it wants in whole vectors
+        tile_rows, tile_scale = F.pad(rows[index], (0, 0, 0, spare)), F.pad(scale[index], (0, spare))
+        offset = F.pad(-_LOG2_E * normalizer[index], (0, spare), value=-math.inf)
         scaled, tile_rows = (tile_rows * tile_scale[:, None]).to(rows.dtype), _in_base2(tile_rows)
         for words, tile, tile_bias in _word_tiles(weight, bias, tile_rows):
             softmax = _base2_logits(tile, tile_rows, offset, tile_bias).exp2_()
