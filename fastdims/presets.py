@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from fastdims.errors import InputError
 from fastdims.files import read_text
 from fastdims.model.config import DIMSConfig
-from fastdims.settings import SearchSettings, require
+from fastdims.settings import OptimizerSettings, SearchSettings, require
 
 PRECOMPUTED = "precomputed"
 """The backbone of data whose rows bring their own `features`."""
@@ -130,7 +130,12 @@ PRESETS = {
         TextSettings(source_length=100),
         FrameSettings(height=64, width=128, sampler="every_nth"),
         TrainingSettings(
-            "adagrad", learning_rate=0.15, schedule="constant", warmup=0.0, weight_decay=0.0, batch_size=16
+            "adagrad",
+            learning_rate=OptimizerSettings.paper().learning_rate,
+            schedule="constant",
+            warmup=0.0,
+            weight_decay=0.0,
+            batch_size=16,
         ),
         SearchSettings(min_length=10, no_repeat_ngram=0),
     ),

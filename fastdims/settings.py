@@ -43,8 +43,8 @@ class OptimizerSettings:
 
     @classmethod
     def paper(cls) -> Self:
-        """The paper gives no learning rate; this is that of See et al., whose recipe it follows."""
-        return cls("adagrad", learning_rate=0.15)
+        """The paper gives no learning rate. At the 0.15 of See et al., the cover's sigmoid saturates."""
+        return cls("adagrad", learning_rate=0.05)
 
 
 def require(settings: object, names: str, holds: Callable[[Any], bool], wanted: str) -> None:
