@@ -17,7 +17,7 @@ def optional(module: str) -> Any:
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f"this needs {error.name}: pip install 'fastdims[concepts]'") from error
+        raise InputError(f"this needs {error.name}: install fastdims with its [concepts] extra") from error
 
 
 def fastest_dtype(device: torch.device) -> torch.dtype:

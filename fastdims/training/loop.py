@@ -75,5 +75,5 @@ def _writer_class() -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise InputError("TensorBoard logs need: pip install 'fastdims[tensorboard]'") from None
+        raise InputError("for TensorBoard logs, install fastdims with its [tensorboard] extra") from None
     return SummaryWriter

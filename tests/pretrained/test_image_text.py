@@ -79,7 +79,9 @@ def test_no_model_runs_on_random_weights(siglip, resnet_clip, tmp_path):
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch, siglip):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"^this needs transformers: pip install 'fastdims\[concepts\]'$"):
+    with pytest.raises(
+        InputError, match=r"^this needs transformers: install fastdims with its \[concepts\] extra$"
+    ):
         ImageTextModel(siglip)
 
 
