@@ -50,10 +50,7 @@ class CoverSelector(nn.Module):
         if self.config.cover_loss == "softmax":
             finite = logits.clamp(min=torch.finfo(logits.dtype).min)  # a row with no frames must not give NaN
             return F.cross_entropy(finite, cover, ignore_index=-1, reduction="sum")
-        scores = logits.sigmoid().masked_fill(
-            logits.isneginf(), -self.config.margin
-        )  # padding is never within it
-        hinges = F.multi_margin_loss(scores, cover.clamp(min=0), margin=self.config.margin, reduction="none")
-        return (
-            hinges.dot((cover >= 0).to(hinges.dtype)) * scores.shape[1]
-        )  # eq. 23; torch's is a mean over frames
+        scores, negative = logits.sigmoid(), (logits > -torch.inf) & (cover >= 0)[:, None]
+        negative.scatter_(1, cover.clamp(min=0)[:, None], False)
+        minus_positive = F.nll_loss(scores, cover, ignore_index=-1, reduction="none")[:, None]
+        return ((scores + minus_positive + self.config.margin).relu() * negative).sum()  # eq. 23

@@ -110,7 +110,7 @@ class DIMS(nn.Module):
         if not teaching:
             return embedded, None
         source, previous = embedded.split([batch.source.shape[1], ids.shape[1] - batch.source.shape[1]], 1)
-        return source, previous
+        return source, previous.contiguous()
 
     def _encode_video(self, features: Tensor, frame_count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Frames [B, G, segment_length, 2H], segments [B, G, 2H], and how many segments each video has."""
@@ -120,6 +120,6 @@ class DIMS(nn.Module):
             features = F.pad(features, (0, 0, 0, short))
         frames = self.frame_encoder(self.dropout(features)).relu().unflatten(1, (-1, size))  # eq. 3
         starts = torch.arange(0, features.shape[1], size, device=features.device)
-        lengths = (frame_count[:, None] - starts).clamp(0, size)
+        lengths = frame_count[:, None] - starts  # the LSTM takes anything past its ends as the end
         _, (last, _) = self.segment_encoder(frames.flatten(0, 1), lengths.flatten())  # eq. 4
         return frames, last.transpose(0, 1).reshape(*lengths.shape, -1), (lengths > 0).sum(1)

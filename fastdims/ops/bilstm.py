@@ -21,8 +21,8 @@ _WEIGHTS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh"
 def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs [B, S, 2H], zero on padding, and each direction's last hidden and cell states [B, 2, H].
 
-    x [B, S, I], lengths [B] in any order, 0 allowed. `weights` are the eight of a `torch.nn.LSTM` layer:
-    weight_ih, weight_hh, bias_ih and bias_hh, forward and then reverse.
+    x [B, S, I], lengths [B] in any order, clamped to [0, S]. `weights` are the eight of a `torch.nn.LSTM`
+    layer: weight_ih, weight_hh, bias_ih and bias_hh, forward and then reverse.
     """
     if len(weights) != 8:
         raise ValueError(f"weights must be 8 tensors, not {len(weights)}")

@@ -107,8 +107,8 @@ def _scan(rows: Tensor, weight: Tensor, bias: Tensor | None, taken: Tensor, k: i
     """The softmax's log-probabilities of the ids `taken`, and the best k other words with their ids."""
     vocabulary = len(weight)
     if len(rows) < 16:  # MKL streams the weights once only with them on the left
-        logits = (weight @ rows.T).T.contiguous()
-        logits = logits if bias is None else logits.add_(bias)
+        logits = rows.new_empty(len(rows), vocabulary)
+        torch.add((weight @ rows.T).T, 0 if bias is None else bias, out=logits)
     else:
         logits = project(rows, weight, None if bias is None else bias.to(rows.dtype))
     scores = logits.log_softmax(1, dtype=accumulator_type(rows))

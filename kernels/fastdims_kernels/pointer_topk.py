@@ -60,6 +60,7 @@ def topk(
             tile_size(width, 64),
         ),
         *(triton.next_power_of_2(groups), triton.next_power_of_2(k)),
+        maxnreg=128,  # left to itself, ptxas spills to fit one more program on a multiprocessor
     )
 
 

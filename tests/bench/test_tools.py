@@ -9,6 +9,12 @@ import pytest
 from bench import gpu_check, report
 
 
+@pytest.fixture(autouse=True)
+def _not_a_worker(monkeypatch):
+    """pytest-benchmark times nothing in a process that looks like one of xdist's."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
 def run_check(out, *arguments):
     command = [sys.executable, "-m", "bench.gpu_check", out, "--rehearse", *arguments]
     code = subprocess.run(command, cwd=gpu_check.ROOT).returncode

@@ -48,6 +48,12 @@ def test_other_widths(inputs, hidden, backend, device):
     check(device, torch.bfloat16, [4, 2], inputs, hidden)
 
 
+def test_lengths_past_the_ends_are_clamped(backend, device):
+    lstm, x = BiLSTM(4, 6).to(device), torch.randn(2, 3, 4, device=device)
+    outside, inside = (lstm(x, torch.tensor(lengths, device=device)) for lengths in ([-2, 9], [0, 3]))
+    torch.testing.assert_close(outside, inside)
+
+
 def test_no_lengths_means_whole_rows(backend, device):
     ours, oracle = BiLSTM(4, 6), nn.LSTM(4, 6, bidirectional=True, batch_first=True)
     oracle.load_state_dict(ours.state_dict())

@@ -12,7 +12,7 @@ from tests.oracle import assert_near
 from tests.tiny import in_float64, mixed_batch, twins
 
 OPTIMIZERS = {
-    "adagrad": OptimizerSettings.paper(),
+    "adagrad": OptimizerSettings("adagrad", 0.15),
     "adam": OptimizerSettings(),
     "adamw": OptimizerSettings(weight_decay=0.5, clip_value=0.5),
 }
