@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from fastdims.errors import InputError
-from fastdims.settings import SearchSettings as SearchSettings
 from fastdims.settings import require
 
 PAD, UNK, BOS, EOS = range(4)

@@ -10,7 +10,7 @@ from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 
 from fastdims.ops.dispatch import custom_op, uses_kernels
-from fastdims.settings import OptimizerSettings as OptimizerSettings
+from fastdims.settings import OptimizerSettings
 
 _ALIGNMENT = 64  # elements; kernels and cuBLAS load aligned weights faster
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8

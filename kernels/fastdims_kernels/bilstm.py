@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import dot_precision, launcher, load_tile, store_tile, tile_size
+from fastdims_kernels.common import ALL_REGISTERS, dot_precision, launcher, load_tile, store_tile, tile_size
 from fastdims_kernels.lstm_cell import add_gates, load_gates, lstm_cell, lstm_cell_backward, store_gates
 
 ROWS = tl.constexpr(16)
@@ -18,7 +18,7 @@ ROWS = tl.constexpr(16)
 def _launch(kernel: Any, output: Tensor, *arguments: Any) -> None:
     rows, steps, width = *output.shape[:2], output.shape[2] // 2
     block = tile_size(width)
-    options = {"num_warps": 8 if block > 32 else 4, "num_stages": 1}
+    options = {"num_warps": 8 if block > 32 else 4, "num_stages": 1, "maxnreg": ALL_REGISTERS}
     kernel[(triton.cdiv(rows, ROWS.value), 2)](
         *arguments, rows, steps, width, block, dot_precision(output), **options
     )

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import dot_precision, launcher, load_tile, store_tile, tile_size
+from fastdims_kernels.common import ALL_REGISTERS, dot_precision, launcher, load_tile, store_tile, tile_size
 from fastdims_kernels.products import Product, linear_gradients, products
 
 
@@ -56,7 +56,7 @@ def backward(
     projected, keys, offset = results[4:]
     d_long, d_offset = torch.empty_like(long), torch.empty_like(offset)
     d_values, d_keys, through_offset = (torch.empty_like(keys) for _ in range(3))
-    grid, options = _plan(long, short, softmax, 32)
+    grid, options = _plan(long, short, softmax, 16 if softmax else 32)
     _backward[grid](
         *_sides(long, long_lengths, short, short_lengths, results), d_long_output, d_short_output,
         d_long, d_values, (d_keys, d_offset, long_bias, through_offset), **options,
@@ -87,7 +87,7 @@ def _plan(
 ) -> tuple[tuple[int, int, int], dict[str, Any]]:
     (batch, many, size), few, narrow = long.shape, short.shape[1], long.element_size() == 2
     long_tile, short_tile = (
-        tile_size(many, rows if narrow else rows // 2),
+        tile_size(many, rows if narrow else max(16, rows // 2)),
         tile_size(few, 32 if narrow else 16),
     )
     width = tile_size(size, 256 if narrow else 128)
@@ -101,6 +101,7 @@ def _plan(
         "SCALE": size**-0.5 if softmax else None,
         "PRECISION": dot_precision(long),
         "num_warps": 8,
+        "maxnreg": ALL_REGISTERS,
         "num_stages": 2,
     }
 

@@ -12,6 +12,9 @@ from torch import Tensor
 PROGRAMS_TO_FILL_GPU = 264
 """Two for each multiprocessor of an H100. Fixed, so that sums keep one order on every GPU."""
 
+ALL_REGISTERS = 255
+"""For `maxnreg`. Left to itself, ptxas may spill a few values to fit one more program on a multiprocessor."""
+
 
 def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
     """Run on the first argument's GPU, with every positional tensor contiguous."""

@@ -23,7 +23,9 @@ def forward(
     logits: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, output: Tensor
 ) -> None:
     sizes = _sizes(logits, source_ids, output)
-    _distribute[(gate_logit.numel(),)](logits, gate_logit, attention, source_ids, output, *sizes, num_warps=8)
+    _distribute[(gate_logit.numel(),)](
+        logits, gate_logit, attention, source_ids, output, *sizes, num_warps=8, maxnreg=128
+    )
 
 
 @launcher
@@ -40,7 +42,7 @@ def backward(
 ) -> None:
     tensors = (logits, gate_logit, source_ids, output, d_output, d_logits, d_gate, d_attention)
     _distribute_backward[(gate_logit.numel(),)](
-        *tensors, largest_slope, *_sizes(logits, source_ids, output), num_warps=8
+        *tensors, largest_slope, *_sizes(logits, source_ids, output), num_warps=8, maxnreg=128
     )
 
 

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import dot_precision, launcher, load_tile, tile_size
+from fastdims_kernels.common import ALL_REGISTERS, dot_precision, launcher, load_tile, tile_size
 from fastdims_kernels.pointer_mixture import (
     FLOOR,
     NEVER,
@@ -60,7 +60,7 @@ def topk(
             tile_size(width, 64),
         ),
         *(triton.next_power_of_2(groups), triton.next_power_of_2(k)),
-        maxnreg=128,  # left to itself, ptxas spills to fit one more program on a multiprocessor
+        maxnreg=ALL_REGISTERS,
     )
 
 

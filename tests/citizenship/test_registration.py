@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 from fastdims.model.predictor import Predictor
 from fastdims.ops import use_backend
-from fastdims.settings import SearchSettings
+from fastdims.settings import OptimizerSettings, SearchSettings
+from fastdims.training.step import TrainingStep
 from tests.citizenship.cases import CASES, inputs_for, module_for, results
 from tests.tiny import mixed_batch, twins
 
@@ -44,7 +45,7 @@ def calls_on(backend, device):
             module = module_for("BiLSTM", device)
             results(module, module, inputs_for("BiLSTM", device))
         model, batch = twins("coverage", device, attention_layers=1)[0], mixed_batch(device).rows(slice(1))
-        model(batch).total.backward()
+        next(TrainingStep(model, OptimizerSettings(), device, torch.float32)._step(batch))
         Predictor(model, SearchSettings(beams=2, max_length=1), device)(batch)
     return recorder.calls
 
