@@ -19,7 +19,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-TESTS = ["tests/ops", "tests/nn", "tests/model", "tests/training/test_step.py", "tests/video"]
+TESTS = [
+    "tests/ops",
+    "tests/nn",
+    "tests/model",
+    "tests/training/test_step.py",
+    "tests/training/test_selfcheck.py",
+    "tests/video",
+    "tests/citizenship",
+]
 HEADLINE = ["bench/test_model.py", "bench/test_pointer.py"]
 
 
