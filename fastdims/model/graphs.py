@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 import torch
 
 from fastdims.model.batch import Batch
+from fastdims.ops.dispatch import is_ampere_or_newer
 
 Result = TypeVar("Result")
 
@@ -109,5 +110,4 @@ def replayable(
 
 
 def default_precision(device: torch.device) -> torch.dtype:
-    fast = device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
-    return torch.bfloat16 if fast else torch.float32
+    return torch.bfloat16 if is_ampere_or_newer(device) else torch.float32

@@ -35,7 +35,12 @@ def uses_kernels(tensor: Tensor) -> bool:
         return False
     if _backend == "triton":
         return True
-    return _HAS_TRITON and tensor.is_cuda and torch.cuda.get_device_properties(tensor.device).major >= 8
+    return _HAS_TRITON and is_ampere_or_newer(tensor.device)
+
+
+def is_ampere_or_newer(device: torch.device) -> bool:
+    """The GPUs that multiply bf16 natively, and that the kernels are built for."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
 
 
 def shared_memory(tensor: Tensor) -> int:

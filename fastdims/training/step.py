@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, distributed, nn
 
+from fastdims.distributed import world_size
 from fastdims.model.batch import Batch
 from fastdims.model.dims import Losses
 from fastdims.model.graphs import default_precision, replayable
@@ -28,7 +29,7 @@ class TrainingStep:
     ) -> None:
         self.device = torch.device(device)
         self.model = model.to(self.device, torch.float32).train()
-        self._shared = distributed.is_available() and distributed.is_initialized()
+        self._shared = world_size() > 1
         if self._shared:
             for tensor in model.state_dict().values():
                 distributed.broadcast(tensor, 0)
