@@ -43,7 +43,7 @@ class OptimizerSettings:
 
     @classmethod
     def paper(cls) -> Self:
-        """The paper gives no learning rate. At the 0.15 of See et al., the cover's sigmoid saturates."""
+        """The paper gives no learning rate. At the 0.15 of See et al., cover scores collapsed to ties."""
         return cls("adagrad", learning_rate=0.05)
 
 
