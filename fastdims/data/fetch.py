@@ -1,8 +1,6 @@
 """Fetches one file over http(s). This is the only place where a link from a data file is opened."""
 
 import http.client
-import ipaddress
-import socket
 import ssl
 import time
 import urllib.error
@@ -12,8 +10,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from string import punctuation
 from threading import Event
-from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+from typing import NamedTuple
+from urllib.parse import quote
+
+from fastdims.data.guard import Guard, GuardedHTTP, GuardedHTTPS, Refused
 
 MIN_BYTES_A_SECOND = 4096
 _WORTH_RETRYING = (408, 416, 425, 429, 500, 502, 503, 504)
@@ -39,10 +39,10 @@ class Fetcher:
         self._opener = urllib.request.OpenerDirector()
         self._opener.addheaders = [("User-Agent", "Mozilla/5.0 (compatible; fastdims)")]
         for handler in (
-            _Guard(limits.allow_private),
+            Guard(limits.allow_private),
             urllib.request.ProxyHandler(),
-            urllib.request.HTTPHandler(),
-            urllib.request.HTTPSHandler(context=ssl.create_default_context()),
+            GuardedHTTP(),
+            GuardedHTTPS(context=ssl.create_default_context()),
             urllib.request.HTTPRedirectHandler(),
             urllib.request.HTTPDefaultErrorHandler(),
             urllib.request.HTTPErrorProcessor(),
@@ -112,22 +112,6 @@ class Fetcher:
             raise DeadLink(f"larger than the limit of {self.limits.max_bytes / 2**20:g} MB")
 
 
-class _Guard(urllib.request.BaseHandler):
-    """Sees every request before it is sent, those of redirects too."""
-
-    handler_order = 0
-
-    def __init__(self, allow_private: bool):
-        self.allow_private = allow_private
-
-    def default_open(self, request: urllib.request.Request) -> Any:
-        if request.type not in ("http", "https") or not (host := urlsplit(request.full_url).hostname):
-            raise DeadLink("not an http or https link")
-        for *_, address in () if self.allow_private else socket.getaddrinfo(host, None):
-            if not ipaddress.ip_address(address[0]).is_global:
-                raise DeadLink(f"{host} is a private address; pass --allow-private if the server is yours")
-
-
 @contextmanager
 def _as_dead_link(tag: Path) -> Iterator[None]:
     try:
@@ -139,6 +123,8 @@ def _as_dead_link(tag: Path) -> Iterator[None]:
         wait = error.headers.get("Retry-After", "")
         retry = error.code in _WORTH_RETRYING
         raise DeadLink(f"HTTP {error.code}", retry, int(wait) if wait.isdecimal() else 0) from None
+    except Refused as refusal:
+        raise DeadLink(str(refusal)) from None
     except (ValueError, http.client.InvalidURL):
         raise DeadLink("not an http or https link") from None
     except (OSError, http.client.HTTPException) as error:

@@ -1,6 +1,7 @@
 """Every link here leads to the server that the fixture starts on loopback."""
 
 import json
+import socket
 import threading
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from fastdims.data import guard
 from tests.corpora import PIXELS, as_options, fastdims, read_rows, video_rows
 
 BODY = bytes(range(256)) * 400
@@ -133,6 +135,31 @@ def test_private_addresses_are_not_asked_by_default(server, tmp_path):
     done = download(server, tmp_path, ["good"])
     assert done.code == 1 and "--allow-private" in done.err
     assert not server.hits
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_name_cannot_change_its_address_after_the_check(server, tmp_path, monkeypatch, scheme):
+    """Lookups and connections are both stand-ins here, so nothing is sent."""
+    answers, dialled = iter([["1.2.3.4", "1.2.3.5"]]), []
+
+    def look_up(*_):
+        return [(0, 0, 0, "", (address, 0)) for address in next(answers, ["127.0.0.1"])]
+
+    def connect(address, *_):
+        dialled.append(address)
+        raise ConnectionRefusedError
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    monkeypatch.setattr(socket, "create_connection", connect)
+    assert download(server, tmp_path, [f"{scheme}://videos.test:81/a"], "--retries=0").code == 1
+    assert dialled == [("1.2.3.4", 81), ("1.2.3.5", 81)]
+
+
+def test_a_checked_name_is_fetched_from_its_address(server, tmp_path, monkeypatch):
+    """The fixture's server stands in for a public one."""
+    monkeypatch.setattr(guard, "_public_addresses", lambda host: ["127.0.0.1"])
+    assert download(server, tmp_path, [f"http://videos.test:{server.server_port}/to-good"]).code == 0
+    assert fetched(tmp_path) == [BODY]
 
 
 def test_from_the_release_to_prepared_data_with_no_other_request(server, tmp_path):
