@@ -47,6 +47,9 @@ class ImageTextModel(nn.Module):
         self.towers = load_towers(name, dtype or fastest_dtype(self.device))
         self.reader = self.towers.reader
         self.to(self.device).eval().requires_grad_(False)
+        for module in self.modules():
+            if isinstance(module, nn.MultiheadAttention) and module.batch_first:
+                module.register_forward_pre_hook(_stored_by_position)
         self.batch_size = 8 if self.device.type == "cpu" else 128
 
     @property
@@ -70,7 +73,9 @@ class ImageTextModel(nn.Module):
 
     def encode_images(self, frames: Sequence[Tensor] | Tensor) -> Encoded:
         """One batch, with gradients if the weights want them."""
-        pooled, grid = self.towers.images(self.towers.pixels(list(frames)).to(self.device, self.dtype))
+        # With channels first, a ViT's tokens come out transposed, and every layer copies them.
+        pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
+        pooled, grid = self.towers.images(pixels.contiguous(memory_format=torch.channels_last))
         if grid.shape[-1] > GRID:
             grid = F.adaptive_avg_pool2d(grid, GRID)
         tokens = grid.flatten(2).mT
@@ -103,6 +108,12 @@ class ImageTextModel(nn.Module):
             pooled.append(self.encode_texts(batch).pooled)
         by_text = F.normalize(torch.cat(pooled).float(), dim=-1).split([len(text) for text in split])
         return F.normalize(torch.stack([vectors.sum(0) for vectors in by_text]), dim=-1)
+
+
+def _stored_by_position(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """The module transposes its inputs, and torch then copies a frozen weight once for every position."""
+    same = {x: x.transpose(0, 1).contiguous().transpose(0, 1) for x in set(inputs)}
+    return tuple(same[x] for x in inputs)
 
 
 def is_image_text(name: str) -> bool:

@@ -96,7 +96,6 @@ class OpenClipTowers(Towers):
         return torch.stack([self.transform(to_picture(frame.cpu())) for frame in frames])
 
     def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
         output = self.model.visual.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
         return output["image_features"], output["image_intermediates"][0]
 
