@@ -19,7 +19,7 @@ from fastdims.model.dims import DIMS
 from fastdims.model.predictor import Prediction, Predictor
 from fastdims.presets import Settings, flatten
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG, VOCABULARY = "config.json", "vocabulary.json"
 WEIGHTS, BACKBONE = "model.safetensors", "backbone.safetensors"
 TUNED = "backbone."

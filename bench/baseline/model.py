@@ -75,6 +75,21 @@ class Selector(nn.Module):
         self.score = nn.Linear(2 * config.hidden_size, 1)
         if config.frame_matching:
             self.wanted = nn.Linear(config.embedding_size, 2 * config.hidden_size)
+        if config.pretrained_similarity:
+            self.match = Match(config.frame_feature_size)
+
+
+class Match(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        for name, shape in {"mean": (size,), "covariance": (size, size), "trust": ()}.items():
+            self.register_buffer(name, torch.zeros(shape))
+
+    def forward(self, learned: Tensor, batch: Batch) -> Tensor:
+        unit = F.normalize(batch.frames, dim=2)
+        deviation = torch.einsum("bni,ij,bnj->bn", unit, self.covariance, unit).sqrt()
+        excess = batch.similarity - (unit @ self.mean + 2 * deviation)
+        return 100 * excess + (1 if self.training else self.trust) * learned
 
 
 class TextbookDIMS(nn.Module):
@@ -146,7 +161,9 @@ class TextbookDIMS(nn.Module):
                     logits
                     + 5 * F.cosine_similarity(frames, self.selector.wanted(mean_word)[:, None], 2)[..., None]
                 )
-            logits = logits[:, :count, 0] + (100 * batch.similarity if config.pretrained_similarity else 0)
+            logits = logits[:, :count, 0]
+            if config.pretrained_similarity:
+                logits = self.selector.match(logits, batch)
             logits = logits.masked_fill(~present[:, :count], -torch.inf)
         if not config.summary:
             return None, None, logits

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.data.backbone import Backbone, ImageTextBackbone
 from fastdims.data.images import read_image
@@ -84,12 +85,10 @@ class CandidateReader:
         self._remember((file, found[file]) for file in new)
         return found
 
-    def similarity(self, articles: Sequence[str], features: Sequence[Tensor]) -> list[Tensor] | None:
-        """The cosine of each article and each of its frames, if the backbone reads text."""
-        if not (articles and (model := self._image_text())):
-            return None
-        texts = model.embed_texts(articles).cpu()
-        return [cosine(frames, text) for frames, text in zip(features, texts, strict=True)]
+    def embed(self, articles: Sequence[str]) -> Tensor | None:
+        """[R, F] in the space of the frames' features, if the backbone reads text."""
+        model = self._image_text() if articles else None
+        return None if model is None else model.embed_texts(articles).cpu()
 
     def check(self, article: str) -> None:
         """Refuses a language that an image-text backbone cannot read."""
@@ -187,6 +186,11 @@ def require(candidates: Candidates | InputError) -> Candidates:
 
 def cosine(frames: Tensor, other: Tensor) -> Tensor:
     return torch.cosine_similarity(frames.float(), other.float().view(1, -1))
+
+
+def similarities(features: Iterable[Tensor], articles: Tensor) -> Tensor:
+    """[R, N]: the cosine of each article and each of its frames, then zeros."""
+    return pad_sequence([cosine(*pair) for pair in zip(features, articles, strict=True)], batch_first=True)
 
 
 def _read_features(file: str) -> Candidates | InputError:

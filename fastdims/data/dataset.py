@@ -99,7 +99,7 @@ class Dataset:
             path = self.prepared.path(shard.frames or "")
             with reading(path), safetensors.safe_open(path, "pt") as file:
                 tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-                frames = tensors.pop("frames")
+                frames, _ = tensors.pop("frames"), tensors.pop("articles", None)
                 # Copies, since reading through the map would page in the features beside them.
                 small = {name: tensor.numpy()[shard.usable] for name, tensor in tensors.items()}
                 small["index"] = np.where(small["index"] < 0, -1, small["index"] + first)

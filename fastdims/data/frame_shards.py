@@ -6,9 +6,8 @@ from pathlib import Path
 
 import safetensors.torch
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.data.candidates import CandidateReader, Found, candidates_of, cosine, require
+from fastdims.data.candidates import CandidateReader, Found, candidates_of, cosine, require, similarities
 from fastdims.data.manifest import Row
 from fastdims.errors import InputError
 from fastdims.files import write_bytes
@@ -55,9 +54,10 @@ def write_frame_shard(
         "index": torch.tensor([own + [-1] * (width - len(own)) for own in index], dtype=torch.int32),
         "cover": torch.tensor(covers, dtype=torch.int32),
     }
-    if cosines := reader.similarity([rows[p].content for p in features], [*features.values()]):
+    if (articles := reader.embed([rows[place].content for place in features])) is not None:
+        tensors["articles"] = articles.half()
         tensors["similarity"] = torch.zeros(len(rows), width)
-        tensors["similarity"][list(features)] = pad_sequence(cosines, batch_first=True)
+        tensors["similarity"][list(features)] = similarities(features.values(), articles)
     summary = {
         "feature_size": size,
         "failed": failed,

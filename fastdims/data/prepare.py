@@ -150,7 +150,8 @@ class _Job:
                     ([(file, file_state(file)) for file in (*row.files, row.cover) if file], row.cover_index)
                     for row in rows
                 ]
-                path = self._path("frames", method, inputs, [row.content for row in rows if reads_text])
+                articles = {"articles": [row.content for row in rows]} if reads_text else []
+                path = self._path("frames", method, inputs, articles)
                 self.frame_shards[text] = path
                 if number % processes == rank and not shards.is_whole(path):
                     write_frame_shard(path, rows, reader, advance)

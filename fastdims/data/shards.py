@@ -125,6 +125,15 @@ class Prepared:
     def texts(self) -> Iterator[Texts]:
         return (read_texts(self.path(shard.text)) for shard in self.shards)
 
+    def article_embeddings(self, most: int) -> np.ndarray | None:
+        """Of rows from all over the corpus, if an image-text backbone left any."""
+        parts, step = [], -(-self.with_frames // most)
+        for path in (self.path(shard.frames) for shard in self.shards if shard.frames):
+            with reading(path), safetensors.safe_open(path, "np") as file:
+                if "articles" in file.keys():  # noqa: SIM118
+                    parts.append(file.get_tensor("articles")[::step].astype(np.float32))
+        return np.vstack(parts) if parts else None
+
     def rows(self) -> Iterator[Row]:
         for shard in self.shards:
             rows = read_rows(self.path(shard.text))

@@ -7,10 +7,9 @@ from torch.nn import functional as F
 from fastdims.model.batch import Batch
 from fastdims.model.config import DIMSConfig
 from fastdims.model.encoding import Encoding
+from fastdims.model.pretrained_match import PretrainedMatch
 from fastdims.ops.cover_logits import cover_logits
 from fastdims.ops.masks import length_mask
-
-_SIMILARITY_SCALE = 100.0  # about the temperature at which CLIP and SigLIP were trained
 
 
 class CoverSelector(nn.Module):
@@ -22,6 +21,7 @@ class CoverSelector(nn.Module):
         self.score = nn.Linear(width, 1)
         if config.frame_matching:
             self.wanted = nn.Linear(config.embedding_size, width)
+        self.match = PretrainedMatch(config.frame_feature_size) if config.pretrained_similarity else None
 
     def forward(self, encoding: Encoding, batch: Batch) -> Tensor:
         """[B, N]: the logit of eq. 20, and -inf on padding."""
@@ -42,8 +42,8 @@ class CoverSelector(nn.Module):
             self.score.bias,
             wanted,
         )[:, : batch.frames.shape[1]]
-        if self.config.pretrained_similarity and batch.similarity is not None:
-            return logits.add(batch.similarity, alpha=_SIMILARITY_SCALE)
+        if self.match and batch.similarity is not None:
+            return self.match(logits, batch.frames, batch.similarity)
         return logits
 
     def loss(self, logits: Tensor, cover: Tensor) -> Tensor:

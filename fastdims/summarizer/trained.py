@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.data.backbone import Backbone, load_backbone
-from fastdims.data.candidates import CandidateReader, Candidates, candidates_of
+from fastdims.data.candidates import CandidateReader, Candidates, candidates_of, similarities
 from fastdims.data.images import to_image
 from fastdims.data.manifest import Row
 from fastdims.data.shards import file_state
@@ -105,13 +105,11 @@ class TrainedRoute:
             return batch
         none = torch.zeros(0, self.settings.model.frame_feature_size, dtype=torch.float16)
         features = [item.candidates.features if item.candidates else none for item in items]
-        cosines = self._reader(self.settings.frames).similarity(
-            [item.row.content for item in items], features
-        )
+        articles = self._reader(self.settings.frames).embed([item.row.content for item in items])
         return batch._replace(
             frames=pad_sequence(features, batch_first=True),
             frame_count=torch.tensor(list(map(len, features))),
-            similarity=pad_sequence(cosines, batch_first=True) if cosines else None,
+            similarity=None if articles is None else similarities(features, articles),
         )
 
     def _result(self, item: _Item, covers: int, explain: bool) -> Result:

@@ -26,6 +26,8 @@ from fastdims.training.step import TrainingStep
 
 STRETCH = 50
 """Steps between looks at the loss. Each stretch seeds its own dropout, so a run can resume at any of them."""
+CALIBRATION_ROWS = 20_000
+TRUSTS = (1.0, 0.5, 0.25, 0.125, 0.0)
 
 
 class Run:
@@ -71,6 +73,9 @@ class Run:
             self.model = DIMS(settings.model)
         if start:
             _take_weights(self.model, start)
+        self.match = self.model.selector.match if settings.model.chooses_cover else None
+        if self.match and (articles := self.data.prepared.article_embeddings(CALIBRATION_ROWS)) is not None:
+            self.match.calibrate(torch.from_numpy(articles))
         if self.leads:
             self.checkpoints.begin(resume)
             self.folder.save(pretrained)
@@ -155,6 +160,8 @@ class Run:
     def _validate(self, weights: dict[str, torch.Tensor]) -> dict[str, float]:
         mine = self.valid_rows[distributed.rank() :: distributed.world_size()]
         batches = self.valid.by_length(mine, self.settings.batch_size)
+        if self.match:
+            weights["selector.match.trust"] = self._choose_trust(self.match.trust, batches)
         losses = [self.step.loss(self.valid.batch(rows)).total for rows in batches]
         loss = sum(distributed.gather(float(sum(losses)))) / len(self.valid_rows)
         if not math.isfinite(loss):
@@ -165,6 +172,16 @@ class Run:
         tasks = {"summary": float(np.mean(rouge)) if rouge else None, "cover": scores.get("map")}
         used = [v for task, v in tasks.items() if v is not None and self.settings.select_by in (task, "both")]
         return {"valid_loss": loss, "score": float(np.mean(used)) if used else -loss} | scores
+
+    def _choose_trust(self, trust: torch.Tensor, batches: list[np.ndarray]) -> torch.Tensor:
+        """The weight of the learned cover score that gives the least validation loss."""
+
+        def cover_loss(value: float) -> float:
+            trust.fill_(value)
+            losses = [self.step.loss(self.valid.batch(rows)._replace(target=None)).cover for rows in batches]
+            return sum(distributed.gather(float(sum(losses))))
+
+        return trust.fill_(min(TRUSTS, key=cover_loss)).to("cpu", torch.float32, copy=True)
 
 
 def _take_weights(model: DIMS, start: ModelFolder) -> None:

@@ -34,11 +34,7 @@ class TrainingStep:
             for tensor in model.state_dict().values():
                 distributed.broadcast(tensor, 0)
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self._fixed = {
-            name: value.to("cpu", copy=True)
-            for name, value in model.state_dict().items()
-            if name not in self._trained
-        }
+        self._fixed = {name: w.clone() for name, w in model.state_dict().items() if name not in self._trained}
         dtype = dtype or default_precision(self.device)
         self.optimizer = FlatOptimizer(list(self._trained.values()), settings, dtype)
         model.to(dtype)
@@ -90,7 +86,7 @@ class TrainingStep:
     def weights(self) -> dict[str, Tensor]:
         """A copy of the model's state dict, in fp32 on the CPU. What is not trained is as it came."""
         trained = zip(self._trained, self.optimizer.views(self.optimizer.master), strict=True)
-        return self._fixed | {name: weight.to("cpu", copy=True) for name, weight in trained}
+        return {name: weight.to("cpu", copy=True) for name, weight in (self._fixed | dict(trained)).items()}
 
     def state_dict(self) -> dict[str, Tensor]:
         """All that training changes, by parameter name, copied to the CPU."""

@@ -193,11 +193,32 @@ def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
         batch.similarity[3], images @ model.embed_texts([rows[3]["content"]])[0], atol=5e-3, rtol=0
     )
 
+    articles = model.embed_texts([row["content"] for row in rows])
+    torch.testing.assert_close(
+        route.folder.weights()["selector.match.mean"], articles.mean(0), atol=5e-3, rtol=0
+    )
+
     evaluate(out, data, predictions=tmp_path / "predicted.jsonl", device="cpu")
     (cover,) = Summarizer(route)(rows[3]["content"], rows[3]["video"]).covers
     assert cover.score == pytest.approx(
         read_rows(tmp_path / "predicted.jsonl")[3]["cover_scores"][cover.index // 3], abs=0.5
     )
+
+
+@pytest.mark.parametrize(("valid_cover", "trust"), [(0, 1.0), (9, 0.0)])
+def test_the_learned_cover_score_counts_only_if_it_helps_in_validation(tmp_path, valid_cover, trust):
+    pytest.importorskip("transformers")
+    from tests.pretrained.tiny import prose, save_image_text
+
+    save_image_text(tmp_path / "siglip")
+    rows = [row | {"content": prose(2, seed), "cover": None} for seed, row in enumerate(video_rows())]
+    data, valid = (
+        write_rows(tmp_path / f"{name}.jsonl", [row | {"cover_index": cover} for row in rows])
+        for name, cover in (("train", 0), ("valid", valid_cover))
+    )
+    changes = {"backbone": str(tmp_path / "siglip"), "summary": False, "epochs": 8, "learning_rate": 0.02}
+    loop.train(data, valid, tmp_path / "model", TINY | PIXELS | changes | {"keep": 8}, device="cpu")
+    assert load_file(tmp_path / "model/checkpoints/epoch-008.safetensors")["selector.match.trust"] == trust
 
 
 def test_with_no_labels_the_cover_head_is_left_out(tmp_path):

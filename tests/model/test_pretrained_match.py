@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch.nn import functional as F
+
+from fastdims import DIMS
+from fastdims.model.pretrained_match import PretrainedMatch
+from tests.tiny import mixed_batch, twins
+
+
+def test_a_frame_is_judged_against_its_cosines_with_the_corpus():
+    articles, frames = F.normalize(torch.randn(50, 6) + 1, dim=1), 3 * torch.randn(2, 4, 6)
+    similarity, match = torch.rand(2, 4), PretrainedMatch(6)
+    match.calibrate(articles)
+    cosines = F.cosine_similarity(frames[:, :, None], articles, 3)
+    expected = 100 * (similarity - cosines.mean(2) - 2 * cosines.std(2, correction=0))
+    torch.testing.assert_close(match(torch.zeros(2, 4), frames, similarity), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("trust", [0.0, 0.25])
+def test_trust_scales_the_learned_score_outside_training_and_keeps_the_padding(trust):
+    match, learned = PretrainedMatch(3), torch.tensor([[4.0, -torch.inf]])
+    match.trust.fill_(trust)
+    inputs = (learned, torch.zeros(1, 2, 3), torch.zeros(1, 2))
+    assert match(*inputs).tolist() == [[4.0, -torch.inf]]
+    assert match.eval()(*inputs).tolist() == [[4.0 * trust, -torch.inf]]
+
+
+def test_weights_of_format_1_score_by_the_plain_cosine():
+    saved, batch = twins("coverage", "cpu")[0], mixed_batch().rows(slice(1))
+    model = DIMS(saved.config).eval()
+    model.load_state_dict({name: w for name, w in saved.state_dict().items() if ".match." not in name})
+    encoding = model.encode(batch)
+    learned = model.selector(encoding, batch._replace(similarity=None))
+    torch.testing.assert_close(model.selector(encoding, batch), learned + 100 * batch.similarity)
