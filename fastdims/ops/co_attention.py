@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
-from fastdims.ops.linear import linear
+from fastdims.ops.linear import bmm, linear
 from fastdims.ops.masks import length_mask
 
 Normalize = Literal["softmax", "none"]
@@ -76,13 +76,18 @@ def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
     if associative:
         return _without_scores(long * long_mask, short, keys * short_mask, offset * short_mask, long_mask)
 
-    scores = torch.baddbmm(offset, keys, long.mT)
-    visible = short_mask & long_mask.mT
+    scores = bmm(keys, long.mT)
     if not softmax:
-        scores = scores * visible
-        return scores.mT @ short, scores @ long
-    scores = torch.where(visible, scores, torch.finfo(scores.dtype).min)
-    return (scores.softmax(1) * visible).mT @ short, (scores.softmax(2) * visible) @ long
+        scores = (scores + offset) * (short_mask & long_mask.mT)
+        return bmm(scores.mT, short), bmm(scores, long)
+    over_short = (scores + (offset + _hiding(short_mask, scores))).softmax(1) * long_mask.mT
+    over_long = (scores + _hiding(long_mask, scores).mT).softmax(2)  # which ignores the offset
+    return bmm(over_short.mT, short * short_mask), bmm(over_long, long) * (short_mask & long_mask[:, :1])
+
+
+def _hiding(mask: Tensor, scores: Tensor) -> Tensor:
+    """A term that hides padding from a softmax. An empty row is left whole, and zeroed afterwards."""
+    return torch.zeros_like(mask, dtype=scores.dtype).masked_fill_(~mask & mask[:, :1], -torch.inf)
 
 
 def _mask(sequence: Tensor, lengths: Tensor | None) -> Tensor:

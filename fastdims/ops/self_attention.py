@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
 from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
 
@@ -99,7 +99,8 @@ def _in_pytorch(
     heads: int,
 ) -> Tensor:
     batch, segments, size = x.shape
-    gate = torch.baddbmm(gate_bias, x, (condition * gate_weight).unsqueeze(2)).sigmoid()
+    gate = torch.baddbmm(gate_bias, x, (condition * gate_weight).unsqueeze(2))
+    gate = gate.to(accumulator_type(gate)).sigmoid()  # its gradient is a long sum that mostly cancels
     visible = None
     if lengths is not None:
         gate = gate * length_mask(lengths, segments).unsqueeze(2)

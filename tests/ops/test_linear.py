@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fastdims.ops.linear import linear
+from fastdims.ops.linear import bmm, linear
 from tests.oracle import assert_near, assert_same_function
 
 
@@ -24,3 +24,15 @@ def test_an_expanded_gradient():
     )
     for got, wanted in zip(actual, expected, strict=True):
         assert_near(got, wanted, torch.float32)
+
+
+def test_rows_with_more_dimensions():
+    inputs = {"rows": torch.randn(20, 10, 150).transpose(0, 1), "weight": torch.randn(170, 150)}
+    assert_same_function(linear, F.linear, inputs, torch.float32)
+
+
+@pytest.mark.parametrize("size", [0, 5, 330])
+@pytest.mark.parametrize("transposed", ["left", "right"])
+def test_batched_products(size, transposed):
+    inputs = {"left": torch.randn(2, size, size), "right": torch.randn(2, size, size)}
+    assert_same_function(bmm, torch.bmm, inputs | {transposed: inputs[transposed].mT}, torch.float32)
