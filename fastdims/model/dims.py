@@ -12,6 +12,7 @@ from fastdims.model.cover import CoverSelector
 from fastdims.model.encoding import Encoding
 from fastdims.model.summary import SummaryDecoder
 from fastdims.nn import BiLSTM, CoAttention, ConditionalSelfAttention
+from fastdims.nn.linear import Linear
 from fastdims.ops.masks import length_mask
 
 
@@ -45,7 +46,7 @@ class DIMS(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
         self.text_encoder = BiLSTM(config.embedding_size, config.hidden_size)
         if config.sees_video:
-            self.frame_encoder = nn.Linear(config.frame_feature_size, width)
+            self.frame_encoder = Linear(config.frame_feature_size, width)
             self.segment_encoder = BiLSTM(width, config.hidden_size)
         if config.sees_video and config.global_attention:
             self.global_attention = CoAttention(width, normalize=config.co_attention)

@@ -11,6 +11,7 @@ from fastdims.model.config import BOS, EOS, PAD, UNK, DIMSConfig
 from fastdims.model.encoding import Encoding
 from fastdims.nn import PointerGenerator
 from fastdims.nn.beam_search import Beams, Progress, search_stages
+from fastdims.nn.linear import Linear
 from fastdims.ops import coverage_loss
 from fastdims.ops.decoder import attention_decoder
 from fastdims.ops.decoder_attention import AttentionWeights, Memory
@@ -25,13 +26,13 @@ class SummaryDecoder(nn.Module):
         self.edits = config.sees_video and config.global_attention
         size, state_size = config.hidden_size, 3 * config.hidden_size
         self.bridge = nn.Linear(2 * size, size)
-        self.inputs = nn.Linear(config.embedding_size, 4 * size)
+        self.inputs = Linear(config.embedding_size, 4 * size)
         self.recurrent = nn.Linear(state_size, 4 * size, bias=False)
-        self.keys = nn.Linear(2 * size, size, bias=False)
+        self.keys = Linear(2 * size, size, bias=False)
         self.query = nn.Linear(size, size + self.edits)  # the extra row is the editing gate's F_d
         self.score = nn.Parameter(torch.randn(size) * size**-0.5)
         self.coverage = nn.Parameter(torch.zeros(size)) if config.coverage_weight else None
-        self.readout = nn.Linear(state_size, size)
+        self.readout = Linear(state_size, size)
         self.gate = nn.Linear(state_size + config.embedding_size, 1)
         self.generator = PointerGenerator(size, config.vocab_size)
         # Ids go by frequency, so Zipf's law is a fair start; the readout would saturate to learn it.

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.products import row_products
 
-_CACHED_ELEMENTS = 1 << 18
+_CACHED_ELEMENTS = 1 << 18  # for each thread
 _GPU_ELEMENTS = 1 << 24
 
 
@@ -62,7 +63,7 @@ def _additive_weights(
     scores = query.new_empty(*query.shape[:2], keys.shape[1], dtype=accumulator_type(query))
     vector = 2 * vector.to(scores.dtype)  # the softmax ignores the -1 of the tanh
     for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
-        scores[rows, steps] = features @ vector
+        scores[rows, steps] = row_products(features.flatten(1, 2), vector).view(features.shape[:3])
     if mask is None:
         return scores.softmax(2).to(query.dtype)
     hidden = ~mask.unsqueeze(1)
@@ -74,12 +75,13 @@ def _feature_blocks(
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """`sigmoid(2 x) = (tanh(x) + 1) / 2`, which a CPU computes several times as fast as the tanh.
 
-    It comes a cache-sized [rows, steps, S, A] block at a time, and each block overwrites the last.
+    It comes a cache-sized [rows, steps, S, A] block at a time, and each block overwrites the last. A block
+    has rows for every thread, so that each thread stays with its own through all passes.
     """
     (batch, length, size), source, exact = query.shape, keys.shape[1], accumulator_type(query)
     queries = max(1, (_CACHED_ELEMENTS if query.is_cpu else _GPU_ELEMENTS) // max(1, source * size))
     step_count = max(1, min(length, queries))
-    row_count = max(1, min(batch, queries // step_count))
+    row_count = max(1, min(batch, queries // step_count * (torch.get_num_threads() if query.is_cpu else 1)))
     buffer = query.new_empty(row_count * step_count * source * size, dtype=exact)
     query, keys = 2 * query.to(exact).unsqueeze(2), keys.unsqueeze(1)
     for row in range(0, batch, row_count):
@@ -114,31 +116,32 @@ def _additive_scores_backward(
     inputs = [tensor for tensor in (query, keys, vector, coverage, coverage_weight) if tensor is not None]
     exact = accumulator_type(query)
     d_scores, vector = d_scores.to(exact), 4 * vector.to(exact)  # tanh' = 4 sigmoid'
-    d_query, d_vector = query.new_empty(query.shape, dtype=exact), -d_scores.sum().expand_as(vector)
+    d_query = query.new_empty(query.shape, dtype=exact)
     d_keys = (keys.new_empty if query.numel() else keys.new_zeros)(keys.shape, dtype=exact)
-    gradients = [d_query, d_keys, d_vector]
+    d_vector, d_coverage_weight = vector.new_zeros(2, len(query), 1, len(vector))
     if coverage is not None and coverage_weight is not None:
         coverage, through_coverage = coverage.to(exact), vector * coverage_weight.to(exact)
-        gradients += [coverage.new_empty(coverage.shape), torch.zeros_like(vector)]
+        d_coverage = coverage.new_empty(coverage.shape)
 
     for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
-        upstream, flat = d_scores[rows, steps], features.flatten(0, 2)
-        d_vector.addmv_(flat.T, upstream.flatten(), alpha=2)
+        upstream, flat = d_scores[rows, steps], features.flatten(1, 2)
+        d_vector[rows].baddbmm_(upstream.flatten(1)[:, None], flat)
         # The factor `vector` is common to every term, so it is applied to the sums.
         slope = torch.ops.aten.sigmoid_backward.grad_input(
             upstream.unsqueeze(3), features, grad_input=features
         )
-        d_query[rows, steps] = slope.sum(2)
+        torch.sum(slope, 2, out=d_query[rows, steps])
         over_steps = slope.sum(1) if slope.shape[1] > 1 else slope[:, 0]
         if steps.start:
             d_keys[rows].addcmul_(over_steps, vector)
         else:
             torch.mul(over_steps, vector, out=d_keys[rows])
         if coverage is not None:
-            gradients[3][rows, steps] = slope @ through_coverage
-            gradients[4].addmv_(flat.T, coverage[rows, steps].flatten())
-    for gradient in (d_query, *gradients[4:]):
-        gradient *= vector
+            d_coverage[rows, steps] = row_products(flat, through_coverage).view_as(upstream)
+            d_coverage_weight[rows].baddbmm_(coverage[rows, steps].flatten(1)[:, None], flat)
+    gradients = [d_query.mul_(vector), d_keys, 2 * d_vector.sum((0, 1)) - d_scores.sum()]
+    if coverage is not None:
+        gradients += [d_coverage, d_coverage_weight.sum((0, 1)) * vector]
     return [gradient.to(tensor.dtype) for gradient, tensor in zip(gradients, inputs, strict=True)]
 
 

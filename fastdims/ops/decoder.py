@@ -13,10 +13,10 @@ from fastdims.ops import decoder_loop
 from fastdims.ops.checks import Arguments
 from fastdims.ops.decoder_attention import AttentionWeights, Memory
 from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.linear import linear
 
-_LARGEST_KERNEL_WEIGHT_BYTES = (
-    1 << 21
-)  # each row's program reads them every step; past this, cuBLAS takes over
+# Each row's program reads them every step; past this, cuBLAS takes over.
+_LARGEST_KERNEL_WEIGHT_BYTES = 1 << 21
 
 
 def attention_decoder(
@@ -179,7 +179,7 @@ def _backward(ctx: Any, d_states: Tensor | None, d_attention: Tensor | None, *_:
         *_decode_backward(initial, lengths, *rest[:8], list(trace), d_states, d_attention, ctx.kernel)
     )
     earlier = torch.cat([initial[:, None], trace.states[:, :-1]], 1)
-    d_recurrent = d.gates.flatten(0, 1).T @ earlier.flatten(0, 1)
+    d_recurrent = linear(d.gates.flatten(0, 1).T, earlier.flatten(0, 1).T)
     d_query = d.queries.flatten(0, 1).T @ trace.states.flatten(0, 1)[:, : trace.cells.shape[2]]
     d_weights = (d_query, d.queries.sum((0, 1)), d.vectors[0], None if rest[7] is None else d.vectors[1])
     return d.gates, None, d.initial, d_recurrent, d.values, d.keys, None, *d_weights, None

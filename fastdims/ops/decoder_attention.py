@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdims.ops.masks import length_mask
+from fastdims.ops.products import row_products
 
 
 class Memory(NamedTuple):
@@ -39,8 +40,9 @@ class Attender:
     def __init__(self, memory: Memory, weights: AttentionWeights) -> None:
         values, keys, lengths = memory
         self.values, self.width = values.flatten(1, 2), keys.shape[3]
-        self.base = 2 * keys[:, -1:]
-        self.edit = 2 * keys[:, :1] - self.base if keys.shape[1] == 2 else None
+        doubled = 2 * keys
+        self.base = doubled[:, -1:]
+        self.edit = doubled[:, :1].sub_(self.base) if keys.shape[1] == 2 else None
         self.score, self.coverage = 2 * weights.score, weights.coverage
         self.padding = ~length_mask(lengths, keys.shape[2])[:, None]
         self.nonempty = (lengths > 0)[:, None, None]
@@ -59,17 +61,22 @@ class Attender:
             inner.addcmul_(coverage[..., None], self.coverage, value=2)
         return inner.sigmoid_()
 
-    def mixture(self, attention: Tensor, gate: Tensor) -> Tensor:
-        """[..., G * S]: the weight of each row of the values (eq. 13)."""
-        return attention if self.edit is None else torch.cat([attention * gate, attention * (1 - gate)], -1)
-
     def __call__(self, query: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
         """The attention [n, K, S] and the context [n, K, M]."""
         n, gate = len(query), self.editing_gate(query)
-        scores = self.activations(query, gate, coverage) @ self.score
+        inner = self.activations(query, gate, coverage)
+        scores = row_products(inner.flatten(1, 2), self.score).view(inner.shape[:3])
         scores.masked_fill_(self.padding[:n], torch.finfo(scores.dtype).min)
         attention = scores.softmax(2).mul_(self.nonempty[:n])  # eq. 14
-        return attention, self.mixture(attention, gate).bmm(self.values[:n])  # eq. 15
+        return attention, mixture(attention, gate).bmm(self.values[:n])  # eq. 15
+
+
+def mixture(attention: Tensor, gate: Tensor) -> Tensor:
+    """[..., G * S]: the weight of each row of the values (eq. 13). With G = 1 the gate has no columns."""
+    if not gate.shape[-1]:
+        return attention
+    plain = attention * gate
+    return torch.cat([plain, attention - plain], -1)
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:

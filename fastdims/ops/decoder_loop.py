@@ -6,18 +6,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdims.ops.decoder_attention import Attender, AttentionWeights, Memory, lstm_cell
+from fastdims.ops.decoder_attention import Attender, AttentionWeights, Memory, lstm_cell, mixture
 from fastdims.ops.dispatch import accumulator_type
-from fastdims.ops.masks import length_mask
+from fastdims.ops.products import row_products
 
-_KEYS_IN_CACHE = 1 << 19  # elements
+_KEYS_IN_CACHE = 1 << 18  # elements
 
 _sigmoid_backward = torch.ops.aten.sigmoid_backward
 _tanh_backward = torch.ops.aten.tanh_backward
 
 
 class Trace(NamedTuple):
-    """Every step's values, each [B, T, ...]."""
+    """Every step's values, each [B, T, ...] or packed."""
 
     states: Tensor
     attention: Tensor
@@ -36,26 +36,47 @@ class Gradients(NamedTuple):
     vectors: Tensor  # [2, A]: of the score and coverage weights
 
 
-def _groups(lengths: Tensor, steps: int, memory: Memory) -> Iterator[tuple[Tensor, list[int], Memory]]:
-    """Rows to run together, how many of them are still running at each step, and their memory.
+class _Group(NamedTuple):
+    """Rows that run together. Their steps are packed: all the first ones, then all the second ones."""
 
-    The CPU takes rows longest first, as many as stay in cache. A GPU takes all, so that nothing is read back.
+    rows: Tensor
+    running: list[int]
+    """How many of the rows take each step."""
+    places: Tensor
+    """Of each packed step, among the B * T."""
+    memory: Memory
+
+    def pack(self, field: Tensor) -> Tensor:
+        return field.flatten(0, 1).index_select(0, self.places).to(self.memory.keys.dtype)
+
+    def unpack(self, packed: Tensor, field: Tensor) -> None:
+        field.flatten(0, 1).index_copy_(0, self.places, packed.to(field.dtype))
+
+    def steps(self, *packed: Tensor) -> list[tuple[Tensor, ...]]:
+        return list(zip(*(field.split(self.running) for field in packed), strict=True))
+
+
+def _groups(lengths: Tensor, steps: int, memory: Memory) -> Iterator[_Group]:
+    """The CPU takes rows longest first, as many as stay in cache, and skips padding.
+
+    A GPU takes every step of every row, so that nothing is read back.
     """
-    groups = [(torch.arange(len(lengths), device=lengths.device), [len(lengths)] * steps)]
-    if lengths.is_cpu:
-        size = max(8, _KEYS_IN_CACHE // max(1, memory.keys.shape[2:].numel()))
-        chunks = lengths.argsort(descending=True, stable=True).split(size)
-        groups = [
-            (rows, [n for n in length_mask(lengths[rows], steps).sum(0).tolist() if n]) for rows in chunks
-        ]
-    exact = accumulator_type(memory.keys)
-    for rows, running in groups:
-        values, keys, source_lengths = (tensor.index_select(0, rows) for tensor in memory)
-        yield rows, running, Memory(values.to(exact), keys.to(exact), source_lengths)
+    exact, times = accumulator_type(memory.keys), torch.arange(steps, device=lengths.device)[:, None]
+    size = max(8, _KEYS_IN_CACHE // max(1, memory.keys.shape[2:].numel()) if lengths.is_cpu else len(lengths))
+    for rows in lengths.argsort(descending=True, stable=True).split(size):
+        places, running = rows * steps + times, [len(rows)] * steps
+        if lengths.is_cpu:
+            taken = times < lengths[rows]
+            places, running = places[taken], [n for n in taken.sum(1).tolist() if n]
+        if places.numel():
+            values, keys, source_lengths = (tensor.index_select(0, rows) for tensor in memory)
+            yield _Group(
+                rows, running, places.flatten(), Memory(values.to(exact), keys.to(exact), source_lengths)
+            )
 
 
-def _by_step(tensor: Tensor, rows: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.transpose(0, 1).index_select(1, rows).to(dtype)
+def _padding(group: _Group, lengths: Tensor, steps: int) -> Tensor:
+    return (group.places % steps >= lengths[group.places // steps])[:, None]
 
 
 def forward(
@@ -71,23 +92,29 @@ def forward(
     steps, exact = inputs.shape[1], accumulator_type(inputs)
     weights = weights.to(exact)
     recurrent, query = recurrent.to(exact).T.contiguous(), weights.query.T.contiguous()
-    for rows, running, group in _groups(lengths, steps, memory):
-        attend = Attender(group, weights)
-        part = Trace(*(field.new_zeros(steps, len(rows), field.shape[2], dtype=exact) for field in trace))
-        part = part._replace(gates=_by_step(inputs, rows, exact))
-        state, cell = initial[rows].to(exact), torch.zeros_like(part.cells[0])
-        for t, n in enumerate(running):
-            hidden, cell = lstm_cell(part.gates[t, :n].addmm_(state[:n], recurrent), cell[:n])  # eq. 11
-            part.cells[t, :n] = cell
-            queries = torch.addmm(weights.query_bias, hidden, query, out=part.queries[t, :n])
-            if weights.coverage is not None and t:
-                torch.add(part.coverage[t - 1, :n], part.attention[t - 1, :n], out=part.coverage[t, :n])
-            attention, context = attend(queries[:, None], part.coverage[t, :n, None])
-            part.attention[t, :n] = attention[:, 0]
-            state = torch.cat([hidden, context[:, 0]], 1, out=part.states[t, :n])
-        padding = ~length_mask(lengths[rows], steps).T[..., None]
-        for whole, field in zip(trace, part, strict=True):
-            whole.index_copy_(0, rows, field.masked_fill_(padding, 0).transpose(0, 1).to(whole.dtype))
+    for field in trace:
+        field.zero_()
+    for group in _groups(lengths, steps, memory):
+        attend, gates = Attender(group.memory, weights), group.pack(inputs)
+        part = Trace(*(gates.new_empty(len(gates), field.shape[2]) for field in trace))._replace(gates=gates)
+        state = initial[group.rows].to(exact)
+        cell, coverage = (
+            state.new_zeros(len(state), field.shape[1]) for field in (part.cells, part.coverage)
+        )
+        for now in map(Trace._make, group.steps(*part)):
+            if (n := len(now.gates)) < len(state):
+                state, cell, coverage = state[:n], cell[:n], coverage[:n]
+            hidden, cell = lstm_cell(now.gates.addmm_(state, recurrent), cell)  # eq. 11
+            torch.addmm(weights.query_bias, hidden, query, out=now.queries)
+            attention, context = attend(now.queries[:, None], coverage[:, None])
+            state = torch.cat([hidden, context.squeeze(1)], 1, out=now.states)
+            now.cells.copy_(cell)
+            now.attention.copy_(attention.squeeze(1))
+            if weights.coverage is not None:
+                coverage = now.coverage.copy_(coverage) + now.attention
+        padding = _padding(group, lengths, steps)
+        for packed, field in zip(part, trace, strict=True):
+            group.unpack(packed if lengths.is_cpu else packed.masked_fill_(padding, 0), field)
 
 
 def backward(
@@ -103,88 +130,100 @@ def backward(
     """Fill `gradients`."""
     steps, exact = d_states.shape[1], accumulator_type(d_states)
     weights, recurrent = weights.to(exact), recurrent.to(exact)
+    d_contexts = d_states.new_zeros(*d_states.shape[:2], memory.values.shape[3], dtype=exact)
     vectors = torch.zeros_like(gradients.vectors, dtype=exact)
-    for rows, running, group in _groups(lengths, steps, memory):
-        padding = ~length_mask(lengths[rows], steps).T[..., None]
-        upstream = [_by_step(d, rows, exact).masked_fill_(padding, 0) for d in (d_states, d_attention)]
-        part = Trace(*(_by_step(field, rows, exact) for field in trace))
-        d = _group_backward(running, recurrent, Attender(group, weights), weights, part, *upstream)
-        for whole, field in zip(gradients[:-1], d, strict=False):
-            whole.index_copy_(0, rows, field.to(whole.dtype))
+    for field in (gradients.gates, gradients.queries, gradients.initial, gradients.keys):
+        field.zero_()
+    for group in _groups(lengths, steps, memory):
+        padding = _padding(group, lengths, steps)
+        upstream = [group.pack(d).masked_fill_(padding, 0) for d in (d_states, d_attention)]
+        d = _group_backward(group, recurrent, weights, Trace._make(map(group.pack, trace)), *upstream)
+        group.unpack(d.gates, gradients.gates)
+        group.unpack(d.queries, gradients.queries)
+        group.unpack(d.values, d_contexts)
+        for part, field in ((d.initial, gradients.initial), (d.keys, gradients.keys)):
+            field.index_copy_(0, group.rows, part.to(field.dtype))
         vectors += d.vectors
     gradients.vectors.copy_(vectors)
+    shares = mixture(trace.attention, trace.queries[..., memory.keys.shape[3] :].sigmoid())
+    dtype = gradients.values.dtype
+    torch.bmm(shares.mT.to(dtype), d_contexts.to(dtype), out=gradients.values.flatten(1, 2))
 
 
 def _group_backward(
-    running: list[int],
+    group: _Group,
     recurrent: Tensor,
-    attend: Attender,
     weights: AttentionWeights,
     trace: Trace,
     d_states: Tensor,
     d_attention: Tensor,
 ) -> Gradients:
-    """Takes step-major tensors, and adds the recurrence's terms to `d_states` and `d_attention` in place."""
-    (_, rows, source), width, keys_width = trace.attention.shape, trace.cells.shape[2], attend.width
-    editing = attend.editing_gate(trace.queries)
-    d_queries, d_gates = torch.zeros_like(trace.queries), torch.zeros_like(trace.gates)
-    d_initial, d_cell = torch.zeros_like(d_states[0]), torch.zeros_like(trace.cells[0])
-    d_coverage, vectors = torch.zeros_like(d_attention[0]), d_states.new_zeros(2, keys_width)
+    """Takes packed steps, and adds the recurrence's terms to `d_states` and `d_attention` in place.
+
+    In place of the values' gradient, it gives that of each step's context.
+    """
+    attend, rows = Attender(group.memory, weights), len(group.rows)
+    source, width, keys_width = trace.attention.shape[1], trace.cells.shape[1], attend.width
+    d_queries, d_gates = torch.empty_like(trace.queries), torch.empty_like(trace.gates)
+    d_initial, d_keys = d_states.new_zeros(rows, d_states.shape[1]), torch.zeros_like(group.memory.keys)
     # `d_inner` below leaves out this factor, which is applied to its sums.
     scale = 4 * weights.score
-    d_mixed, d_edit = torch.zeros_like(attend.base), torch.zeros_like(attend.base)
-    edit = None if attend.edit is None else (attend.edit * (scale / 2)).flatten(1)[:, None]
-    through_cell, to_gates, forget = _cell_slopes(trace)
+    edit = None if attend.edit is None else (attend.edit * (scale / 2)).flatten(1)[:, None].mT
+    to_coverage = None if weights.coverage is None else scale * weights.coverage
+    vectors = d_states.new_zeros(2, rows, 1, keys_width)
+    d_cells, d_covered = d_states.new_zeros(rows, width), d_states.new_zeros(rows, 1, source)
 
-    for t, n in reversed(list(enumerate(running))):
-        d_state, attention, gate = d_states[t, :n], trace.attention[t, :n, None], editing[t, :n, None]
-        overlap = d_state[:, None, width:].bmm(attend.values[:n].mT)
-        d_weight = d_attention[t, :n, None].add_(overlap[..., -source:])
+    by_row = (trace.queries, attend.editing_gate(trace.queries), trace.attention, trace.coverage, d_attention)
+    of_attention = group.steps(*(field[:, None] for field in (*by_row, d_states[:, width:])))
+    of_cell = group.steps(d_states[:, :width], d_queries, d_gates, *_cell_slopes(trace, group.running))
+    d_earlier = [d_initial, *d_states.split(group.running)]
+    for t, n in reversed(list(enumerate(group.running))):
+        query, gate, attention, coverage, d_weight, d_context = of_attention[t]
+        overlap = d_context.bmm(attend.values[:n].mT)
+        d_weight += overlap[..., -source:]
         if edit is not None:
             edited = overlap[..., :source] - overlap[..., source:]
             d_weight.addcmul_(gate, edited)
-        if weights.coverage is not None:
-            d_weight += d_coverage[:n, None]
+        if to_coverage is not None:
+            d_weight += d_covered[:n]
         d_score = torch._softmax_backward_data(d_weight, attention, 2, attention.dtype)
 
-        inner = attend.activations(trace.queries[t, :n, None], gate, trace.coverage[t, :n, None])
-        vectors[0].addmv_(inner.view(-1, keys_width).T, d_score.view(-1), alpha=2)
-        d_inner = _sigmoid_backward.grad_input(d_score[..., None], inner, grad_input=inner)
-        d_mixed[:n] += d_inner
-        torch.mul(d_inner.sum((1, 2)), scale, out=d_queries[t, :n, :keys_width])
+        d_hidden, d_query, d_step, through_cell, to_gates, forget = of_cell[t]
+        inner = attend.activations(query, gate, coverage).squeeze(1)
+        vectors[0, :n].baddbmm_(d_score, inner)
+        d_inner = _sigmoid_backward.grad_input(d_score.mT, inner, grad_input=inner)
+        d_keys[:n, -1].add_(d_inner)
+        torch.mul(d_inner.sum(1), scale, out=d_query[:, :keys_width])
         if edit is not None:
-            d_edit[:n].addcmul_(d_inner, gate[..., None])
-            d_gate = (attention * edited).sum(2, keepdim=True).baddbmm_(d_inner.view(n, 1, -1), edit[:n].mT)
-            d_queries[t, :n, keys_width:] = _sigmoid_backward(d_gate, gate)[:, 0]
-        if weights.coverage is not None:
-            d_coverage[:n] += d_inner[:, 0] @ (scale * weights.coverage)
-            vectors[1].addmv_(d_inner.view(-1, keys_width).T, trace.coverage[t, :n].view(-1))
+            d_keys[:n, 0].addcmul_(d_inner, gate)
+            d_gate = attention.bmm(edited.mT).baddbmm_(d_inner.view(n, 1, -1), edit[:n])
+            d_query[:, keys_width:] = _sigmoid_backward(d_gate, gate).squeeze(1)
+        if to_coverage is not None:
+            d_covered[:n].add_(row_products(d_inner, to_coverage))
+            vectors[1, :n].baddbmm_(coverage, d_inner)
 
-        d_hidden = torch.addmm(d_state[:, :width], d_queries[t, :n], weights.query)
-        d_now = d_cell[:n].addcmul_(d_hidden, through_cell[t, :n])
-        torch.mul(torch.cat([d_now, d_now, d_now, d_hidden], 1), to_gates[t, :n], out=d_gates[t, :n])
-        d_now *= forget[t, :n]
-        (d_states[t - 1] if t else d_initial)[:n].addmm_(d_gates[t, :n], recurrent)
+        d_hidden = torch.addmm(d_hidden, d_query, weights.query)
+        d_cell = d_cells[:n].addcmul_(d_hidden, through_cell)
+        torch.mul(torch.cat([d_cell, d_cell, d_cell, d_hidden], 1), to_gates, out=d_step)
+        d_cell *= forget
+        d_earlier[t][:n].addmm_(d_step, recurrent)
 
-    vectors[1] *= scale
-    d_keys = d_mixed if edit is None else torch.cat([d_edit, d_mixed - d_edit], 1)
-    mixture = attend.mixture(trace.attention, editing).permute(1, 2, 0)
-    d_values = mixture.bmm(d_states[..., width:].transpose(0, 1)).view(
-        rows, -1, source, attend.values.shape[2]
-    )
-    return Gradients(
-        d_gates.transpose(0, 1), d_queries.transpose(0, 1), d_initial, d_values, d_keys * scale, vectors
-    )
+    if edit is not None:
+        d_keys[:, 1].sub_(d_keys[:, 0])
+    d_score_weight, d_coverage_weight = vectors.sum((1, 2))
+    d_vectors = torch.stack([2 * d_score_weight, scale * d_coverage_weight])
+    return Gradients(d_gates, d_queries, d_initial, d_states[:, width:], d_keys.mul_(scale), d_vectors)
 
 
-def _cell_slopes(trace: Trace) -> tuple[Tensor, Tensor, Tensor]:
+def _cell_slopes(trace: Trace, running: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """For all steps: d hidden / d cell; d (cell, cell, cell, hidden) / d gates; d cell / d earlier cell."""
-    enter, forget, candidate, leave = trace.gates.chunk(4, 2)
-    squashed, earlier = trace.cells.tanh(), torch.cat([torch.zeros_like(trace.cells[:1]), trace.cells[:-1]])
+    enter, forget, candidate, leave = trace.gates.chunk(4, 1)
+    cells, squashed = trace.cells.split(running), trace.cells.tanh()
+    earlier = [cell[:n] for cell, n in zip((torch.zeros_like(cells[0]), *cells), running, strict=False)]
     to_gates = [
         _sigmoid_backward(candidate, enter),
-        _sigmoid_backward(earlier, forget),
+        _sigmoid_backward(torch.cat(earlier), forget),
         _tanh_backward(enter, candidate),
         _sigmoid_backward(squashed, leave),
     ]
-    return _tanh_backward(leave, squashed), torch.cat(to_gates, 2), forget
+    return _tanh_backward(leave, squashed), torch.cat(to_gates, 1), forget

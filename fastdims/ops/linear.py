@@ -14,7 +14,7 @@ _FEWEST_ROWS = 32  # under it, an autograd node in Python costs more than the fa
 
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not _has_choice(rows):
+    if not _has_choice(rows) or rows.dim() < 2:
         return F.linear(rows, weight, bias)
     if rows.dim() > 2:
         return linear(rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
@@ -24,7 +24,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def bmm(left: Tensor, right: Tensor) -> Tensor:
-    """`torch.bmm`. A transposed input gets a transposed gradient, so that sums of gradients are not strided."""
+    """`torch.bmm`. A transposed input gets a transposed gradient, so that no sum of them is strided."""
     return (_Batched.apply if _has_choice(left) else torch.bmm)(left, right)
 
 

@@ -34,3 +34,11 @@ def _suits_onednn(rows: Tensor, multiply_adds: int) -> bool:
         and multiply_adds >= _SMALLEST_ONEDNN_PRODUCT
         and torch.backends.mkldnn.enabled
     )
+
+
+def row_products(matrices: Tensor, vector: Tensor) -> Tensor:
+    """`matrices @ vector`, from [N, R, C] to [N, 1, R].
+
+    As a batch, each thread reads the matrices that it just wrote. MKL would give the plain product to one.
+    """
+    return vector.expand(len(matrices), 1, -1).bmm(matrices.mT)
