@@ -5,12 +5,12 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 import typer
 
 from fastdims.cli import concepts, corpus, models, summarize
 from fastdims.errors import InputError
+from fastdims.memory import tune_memory
 from fastdims.progress import log
 
 app = typer.Typer(
@@ -44,9 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Runs a command. Whatever a user can put right ends as one line and a non-zero exit."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot otherwise take Chinese
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
-    if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
-        # Large tensors then come in 2 MiB pages. In 4 KiB ones, page faults are a fifth of a CPU's step.
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tune_memory()
     if not log.handlers:
         log.addHandler(_Notes())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastdims.errors import InputError
 from fastdims.files import reading
@@ -78,12 +79,21 @@ def load_backbone(settings: FrameSettings, device: torch.device, saved: Path | N
     return backbone.to(device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
 
+class _NoRandomWeights(TorchFunctionMode):
+    """For a network whose weights are about to be replaced. The meta device would lose computed buffers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.normal_, Tensor.uniform_, nn.init.kaiming_uniform_):
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
 def _download(settings: FrameSettings) -> TimmBackbone:
     import timm
 
     try:
-        network = timm.create_model(settings.backbone, num_classes=0)
-        config: Any = network.pretrained_cfg
+        with _NoRandomWeights():
+            config: Any = timm.create_model(settings.backbone, num_classes=0).pretrained_cfg
         size = {"img_size": (settings.height, settings.width)} if config.get("fixed_input_size") else {}
         options: dict[str, Any] = {"num_classes": 0, **size}
         network = timm.create_model(settings.backbone, pretrained=True, **options)
@@ -101,6 +111,7 @@ def _restore(path: Path) -> TimmBackbone:
         with safetensors.safe_open(path, "pt") as file:
             recipe = json.loads(file.metadata()["recipe"])
         size = {name: value for name, value in recipe["options"].items() if name == "img_size"}
-        network = timm.models.model_entrypoint(recipe["architecture"])(num_classes=0, **size)
+        with _NoRandomWeights():
+            network = timm.models.model_entrypoint(recipe["architecture"])(num_classes=0, **size)
         network.load_state_dict(safetensors.torch.load_file(path))
         return TimmBackbone(network, recipe)

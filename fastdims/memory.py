@@ -1,0 +1,22 @@
+"""Process-wide memory settings for work on the CPU. The commands apply them; a library must be asked to."""
+
+import atexit
+import ctypes
+import gc
+import os
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
+
+def tune_memory() -> None:
+    """Call before torch first computes."""
+    # glibc hands large tensors back to the kernel, and faulting them in again is a quarter of a step.
+    if platform.libc_ver()[0] == "glibc" and (libc := ctypes.CDLL(None)).mallopt(_M_MMAP_THRESHOLD, 1 << 28):
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    # oneDNN and torch each keep generated code for 1,024 shapes, and nearly every batch has new ones.
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(cache, "128")
+    # Importing torch and timm makes a million lasting objects, which Python would search again and again.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
