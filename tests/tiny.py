@@ -41,7 +41,7 @@ def twins(variant, device, **changes):
         for weight in model.parameters():  # no bias at zero, no gain at one, and no near ties between words
             weight.add_(0.1 * torch.randn_like(weight))
     if config.pretrained_similarity:
-        model.selector.match.calibrate(torch.randn(20, config.frame_feature_size) / 50)
+        model.selector.match.fit(torch.randn(20, config.frame_feature_size) / 50)
         model.selector.match.trust.fill_(0.5)
     textbook.load_state_dict(model.state_dict())
     return model.to(device), textbook.to(device, torch.float64)

@@ -11,18 +11,21 @@ from bench.concepts.common import cached, cached_pairs, parser, print_table, sho
 from fastdims.concepts import ConceptConfig
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Examples, Pairs, take
-from fastdims.concepts.model import pooled
 from fastdims.concepts.training import fit_matcher, tune_encoder
 from fastdims.distributed import pick_device
 from fastdims.pretrained.image_text import ImageTextModel
 
 untuned = cache(ImageTextModel)
+PLAIN = {"views": False, "discount": 0.0}
 
 
 def features(options, config):
     """The training and validation pairs. One tuned encoder serves every pooling, batching and seed."""
     subsets = ("training", "validation")
-    pairs = [cached_pairs(options, config.encoder, s, lambda: untuned(config.encoder)) for s in subsets]
+    pairs = [
+        cached_pairs(options, config.encoder, s, config.views, lambda: untuned(config.encoder))
+        for s in subsets
+    ]
     if not config.tune_epochs:
         return pairs
 
@@ -32,7 +35,9 @@ def features(options, config):
         examples = Examples(shown_videos(options, "training"), encoder)
         return tune_encoder(examples, pairs[0], ConceptConfig.paper(encoder=config.encoder), encoder.device)
 
-    return [cached_pairs(options, f"{config.encoder} tuned", subset, tuned) for subset in subsets]
+    return [
+        cached_pairs(options, f"{config.encoder} tuned", subset, config.views, tuned) for subset in subsets
+    ]
 
 
 def rows_of(pairs, rows):
@@ -43,8 +48,7 @@ def rows_of(pairs, rows):
 def accuracy(training, scored, config):
     device = pick_device()
     matcher = fit_matcher(training, config, device)
-    segments = pooled(matcher.segments, scored.segments, device)
-    return top_accuracy(segments, pooled(matcher.sentences, scored.sentences, device), scored.target)
+    return top_accuracy(*(matcher.embed(side, device) for side in scored[:2]), scored.target)
 
 
 def measure(options, config, samples=None):
@@ -79,9 +83,9 @@ def poolings(options):
         ("learned", True),
         ("resampler", True),
     ]
-    rows = []
+    rows, paper = [], ConceptConfig.paper()
     for pooling, residual in variants:
-        base = (ConceptConfig if residual else ConceptConfig.paper)(encoder=ConceptConfig.paper().encoder)
+        base = ConceptConfig(paper.encoder, **PLAIN) if residual else paper
         configs = (replace(base, pooling=pooling, tune_epochs=epochs) for epochs in (0, 1))
         rows.append(
             [pooling + " (residual)" * residual, *(cell for c in configs for cell in measure(options, c))]
@@ -109,8 +113,16 @@ def batches(options):
 
 
 def default(options):
-    rows = [[p, *measure(options, ConceptConfig(pooling=p))] for p in ("pretrained", "learned", "resampler")]
-    print_table(["SigLIP, pooling", "Top-1", "Top-3"], rows)
+    configs = {
+        "No training": ConceptConfig(pooling="pretrained", **PLAIN),
+        "Three views": ConceptConfig(pooling="pretrained", discount=0.0),
+        "Three views and the discount": ConceptConfig(pooling="pretrained"),
+        "Those, and a residual learned pooling": ConceptConfig(pooling="learned"),
+        "Those, and a residual resampler (the default)": ConceptConfig(),
+        "The residual resampler alone": ConceptConfig(**PLAIN),
+    }
+    rows = [[name, *measure(options, config)] for name, config in configs.items()]
+    print_table(["SigLIP", "Top-1", "Top-3"], rows)
 
 
 if __name__ == "__main__":

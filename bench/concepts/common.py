@@ -27,11 +27,11 @@ def shown_videos(options, subset):
     return [video for video in read_dataset(options.data / "videos.jsonl", subset) if video.shown_steps]
 
 
-def cached_pairs(options, name, subset, load_encoder):
-    path = _path(options, f"{name} {subset}", ".safetensors")
+def cached_pairs(options, name, subset, views, load_encoder):
+    path = _path(options, f"{name} {subset}" + " views" * views, ".safetensors")
     if not path.exists():
         encoder = load_encoder()
-        pairs = Examples(shown_videos(options, subset), encoder).encode(encoder)
+        pairs = Examples(shown_videos(options, subset), encoder).encode(encoder, views)
         tensors = {
             f"{side}.{k}": v for side in Pairs._fields[:2] for k, v in getattr(pairs, side)._asdict().items()
         }

@@ -12,6 +12,8 @@ FRAMES_PER_SEGMENT = 3
 @dataclass(frozen=True)
 class ConceptConfig:
     encoder: str = DEFAULT_IMAGE_TEXT_MODEL
+    views: bool = True
+    """Mirror a segment's first frame and crop its last. As they come, the three are nearly one picture."""
     pooling: Literal["pretrained", "learned", "resampler"] = "resampler"
     residual: bool = True
     """Add the new pooling to the pretrained one, starting from zero. The paper replaces it."""
@@ -19,6 +21,8 @@ class ConceptConfig:
     latents: int = 8
     layers: int = 1
     dropout: float = 0.2
+    discount: float = 0.6
+    """The share of what a sentence scores with any training segment that is taken off its cosines."""
 
     batches: Literal["frames", "text", "random"] = "frames"
     """Whose k-means clusters each batch is drawn across."""
@@ -32,7 +36,7 @@ class ConceptConfig:
     tune_epochs: int = 0
     """Of the encoders, before they are frozen."""
     tune_batch_size: int = 20
-    tune_learning_rate: float = 5e-6
+    tune_learning_rate: float = 1e-6
     seed: int = 0
 
     def __post_init__(self) -> None:
@@ -43,15 +47,18 @@ class ConceptConfig:
         require(self, "latents layers clusters epochs", lambda value: value >= 1, "at least 1")
         require(self, "batch_size tune_batch_size", lambda value: value >= 2, "at least 2")
         require(self, "learning_rate logit_scale tune_learning_rate", lambda value: value > 0, "above 0")
-        require(self, "tune_epochs seed", lambda value: value >= 0, "at least 0")
+        require(self, "discount tune_epochs seed", lambda value: value >= 0, "at least 0")
         require(self, "dropout", lambda value: 0 <= value < 1, "in [0, 1)")
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:
         as_printed: dict[str, Any] = {
             "encoder": "hf-hub:timm/resnet50_clip.openai",
+            "views": False,
             "residual": False,
+            "discount": 0.0,
             "tune_epochs": 1,
+            "tune_learning_rate": 5e-6,
             "batch_size": 20,
             "epochs": 5,
             "learning_rate": 3e-4,

@@ -59,10 +59,10 @@ class Examples:
         frames = torch.frombuffer(bytearray(self._file.read(shape.numel())), dtype=torch.uint8).view(shape)
         return frames[torch.arange(self._count).clamp(max=len(frames) - 1)]
 
-    def encode(self, encoder: ImageTextModel) -> Pairs:
-        sentences = encode_sentences(encoder, self.sentences)
-        count = len(self.target)
-        return Pairs(encode_segments(encoder, map(self.frames, range(count)), count), sentences, self.target)
+    def encode(self, encoder: ImageTextModel, views: bool) -> Pairs:
+        sentences, count = encode_sentences(encoder, self.sentences), len(self.target)
+        segments = encode_segments(encoder, map(self.frames, range(count)), count, views)
+        return Pairs(segments, sentences, self.target)
 
 
 def middle_frames(video: Path | str, segments: Sequence[Segment], short_side: int) -> Iterator[Tensor]:
@@ -95,18 +95,26 @@ def take(encoded: Encoded, rows: Tensor | slice, device: torch.device | str = "c
     return Encoded._make(field[rows].to(device) for field in encoded)
 
 
-def encode_batch(encoder: ImageTextModel, segments: Sequence[Tensor]) -> Encoded:
+def three_views(frames: Tensor) -> list[Tensor]:
+    """The first frame mirrored, the middle one, and the central square of the last."""
+    side = min(frames.shape[2:])
+    top, left = ((size - side) // 2 for size in frames.shape[2:])
+    return [frames[0].flip(2), frames[len(frames) // 2], frames[-1, :, top : top + side, left : left + side]]
+
+
+def encode_batch(encoder: ImageTextModel, segments: Sequence[Tensor], views: bool) -> Encoded:
     """Segments of K uint8 frames each, [K, 3, H, W]."""
-    pooled, tokens, lengths = encoder.encode_images([frame for frames in segments for frame in frames])
+    pictures = [picture for frames in segments for picture in (three_views(frames) if views else frames)]
+    pooled, tokens, lengths = encoder.encode_images(pictures)
     shape = len(segments), -1
     return Encoded(pooled.unflatten(0, shape), tokens.unflatten(0, shape), lengths.view(shape).sum(1))
 
 
 @torch.no_grad()
-def encode_segments(encoder: ImageTextModel, segments: Iterable[Tensor], count: int) -> Encoded:
+def encode_segments(encoder: ImageTextModel, segments: Iterable[Tensor], count: int, views: bool) -> Encoded:
     remaining, start, stored = track(segments, "Encoding frames", count), 0, None
     while batch := list(islice(remaining, encoder.batch_size // 2)):
-        encoded = encode_batch(encoder, batch)
+        encoded = encode_batch(encoder, batch, views)
         stored = stored or Encoded._make(_on_disk((count, *field.shape[1:]), field) for field in encoded)
         for whole, part in zip(stored, encoded, strict=True):
             whole[start : start + len(batch)] = part

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -11,21 +11,22 @@ from torch import Tensor
 
 from fastdims.concepts.config import FRAMES_PER_SEGMENT, ConceptConfig
 from fastdims.concepts.dataset import Video
-from fastdims.concepts.features import Examples, encode_segments, encode_sentences, take
-from fastdims.concepts.pooling import Matcher, Pooling
+from fastdims.concepts.features import Examples, encode_segments, encode_sentences
+from fastdims.concepts.pooling import Matcher
 from fastdims.errors import InputError
 from fastdims.files import atomic, read_versioned, reading, write_json
 from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
 from fastdims.pretrained.image_text import Encoded, ImageTextModel
 from fastdims.pretrained.loading import loading
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}  # as pretrained models come, and as format 1 was
 
 
 class Concept(NamedTuple):
     text: str
     score: float
-    """The cosine of the sentence and the segment."""
+    """The cosine of the sentence and the segment, less a trained model's discount."""
 
 
 class ConceptModel:
@@ -45,7 +46,7 @@ class ConceptModel:
         device: torch.device | str | None = None,
     ) -> Self:
         """Matches the user's own concepts with a pretrained model as it comes."""
-        config = ConceptConfig(encoder, pooling="pretrained")
+        config = ConceptConfig(encoder, pooling="pretrained", **_PLAIN)
         model = cls(config, ImageTextModel(encoder, device), Matcher(config, (0, 0, 0)))
         model.set_concepts(concepts)
         return model
@@ -57,7 +58,7 @@ class ConceptModel:
         if header.get("kind") != "concepts":
             raise InputError(f"{folder}: not a model made by `fastdims concepts train`")
         with reading(folder):
-            config = ConceptConfig(**header["config"])
+            config = ConceptConfig(**_PLAIN | header["config"])
             weights = load_file(folder / "model.safetensors")
             encoder = ImageTextModel(config.encoder, device)
             model = cls(config, encoder, Matcher(config, tuple(header["sizes"])).to(encoder.device).eval())
@@ -97,12 +98,10 @@ class ConceptModel:
         ]
 
     def embed_segments(self, segments: Iterable[Tensor], count: int) -> Tensor:
-        return self.embed(encode_segments(self.encoder, map(_checked, segments), count))
+        return self.embed(encode_segments(self.encoder, map(_checked, segments), count, self.config.views))
 
     def embed(self, encoded: Encoded) -> Tensor:
-        """Unit vectors of encoded segments or sentences."""
-        pooling = self.matcher.segments if encoded.pooled.ndim == 3 else self.matcher.sentences
-        return pooled(pooling, encoded, self.encoder.device)
+        return self.matcher.embed(encoded, self.encoder.device)
 
     def embed_videos(self, videos: Sequence[Video]) -> list[Tensor]:
         """For each video, the embeddings of its shown steps. No video is encoded twice."""
@@ -119,12 +118,6 @@ class ConceptModel:
     def _trained(self) -> torch.nn.Module:
         tuned = {"encoder": self.encoder} if self.config.tune_epochs else {}
         return torch.nn.ModuleDict({"matcher": self.matcher, **tuned})
-
-
-@torch.no_grad()
-def pooled(pooling: Pooling, encoded: Encoded, device: torch.device) -> Tensor:
-    starts = range(0, len(encoded.pooled), 128)
-    return torch.cat([pooling(take(encoded, slice(start, start + 128), device)) for start in starts])
 
 
 def model_folder(folder_or_hub_id: Path | str) -> Path:

@@ -5,8 +5,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdims.concepts.config import FRAMES_PER_SEGMENT, ConceptConfig
+from fastdims.concepts.features import take
+from fastdims.nn.hubness import Hubness
 from fastdims.ops.masks import length_mask
 from fastdims.pretrained.image_text import Encoded
+
+_DEVIATIONS = 3.0  # a wrong sentence must beat hundreds of others, so the tail of its cosines counts
 
 
 class LearnedPooling(nn.Module):
@@ -102,3 +106,24 @@ class Matcher(nn.Module):
         self.sizes = sizes
         self.segments = Pooling(config, sizes[0], sizes[2])
         self.sentences = Pooling(config, sizes[1], sizes[2])
+        self.discount, self.hubness = config.discount, Hubness(sizes[2]) if config.discount else None
+
+    def fit_discount(self, segments: Encoded, device: torch.device) -> None:
+        if self.hubness:
+            self.hubness.fit(_pooled(self.segments, segments, device))
+
+    def embed(self, encoded: Encoded, device: torch.device) -> Tensor:
+        """Of segments or sentences. The product of one of each is their cosine, less the discount."""
+        of_segments = encoded.pooled.ndim == 3
+        unit = _pooled(self.segments if of_segments else self.sentences, encoded, device)
+        if not self.hubness:
+            return unit
+        if of_segments:
+            return F.pad(unit, (0, 1), value=1)
+        return torch.column_stack([unit, -self.discount * self.hubness.level(unit, _DEVIATIONS)])
+
+
+@torch.no_grad()
+def _pooled(pooling: Pooling, encoded: Encoded, device: torch.device) -> Tensor:
+    starts = range(0, len(encoded.pooled), 128)
+    return torch.cat([pooling(take(encoded, slice(start, start + 128), device)) for start in starts])

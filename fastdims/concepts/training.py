@@ -27,10 +27,10 @@ def train(
     examples = Examples(videos, encoder)
     if len(examples.sentences) < 2:
         raise InputError("training needs steps with at least two different sentences")
-    pairs = examples.encode(encoder)
+    pairs = examples.encode(encoder, config.views)
     if config.tune_epochs:
         encoder = tune_encoder(examples, pairs, config, encoder.device)
-        pairs = examples.encode(encoder)
+        pairs = examples.encode(encoder, config.views)
     model = ConceptModel(config, encoder, fit_matcher(pairs, config, encoder.device))
     model.set_concepts(examples.sentences, pairs.sentences)
     model.trained_on = [video.id for video in videos]
@@ -49,7 +49,7 @@ def tune_encoder(
     def backward(rows: Tensor) -> Tensor:
         target = pairs.target[rows]
         with autocast(device):
-            segments = encode_batch(encoder, [examples.frames(row) for row in rows.tolist()])
+            segments = encode_batch(encoder, [examples.frames(row) for row in rows.tolist()], config.views)
             sentences = encoder.encode_texts([examples.sentences[at] for at in target.tolist()])
         loss = contrastive_loss(
             pretrained_embedding(segments), pretrained_embedding(sentences), target, scale
@@ -83,7 +83,8 @@ def fit_matcher(pairs: Pairs, config: ConceptConfig, device: torch.device) -> Ma
         if config.pooling != "pretrained":
             batches = _epochs(cluster(pairs, config), config.batch_size, config.epochs)
             optimize(matcher, batches, backward, config.learning_rate, "Training the pooling")
-    return matcher.eval().requires_grad_(False)
+    matcher.eval().fit_discount(pairs.segments, device)
+    return matcher
 
 
 def contrastive_loss(segments: Tensor, sentences: Tensor, target: Tensor, scale: float) -> Tensor:

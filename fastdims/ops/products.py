@@ -32,7 +32,7 @@ def _suits_onednn(rows: Tensor, multiply_adds: int) -> bool:
         and rows.is_cpu
         and rows.dtype == torch.float32
         and multiply_adds >= _SMALLEST_ONEDNN_PRODUCT
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
     )
 
 

@@ -75,7 +75,7 @@ class Run:
             _take_weights(self.model, start)
         self.match = self.model.selector.match if settings.model.chooses_cover else None
         if self.match and (articles := self.data.prepared.article_embeddings(CALIBRATION_ROWS)) is not None:
-            self.match.calibrate(torch.from_numpy(articles))
+            self.match.fit(torch.from_numpy(articles))
         if self.leads:
             self.checkpoints.begin(resume)
             self.folder.save(pretrained)

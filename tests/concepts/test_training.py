@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from fastdims.concepts import ConceptConfig, ConceptModel, evaluate_concepts, train
 from fastdims.concepts.batches import cluster, draw_batches
 from fastdims.concepts.evaluation import top_accuracy
-from fastdims.concepts.features import Pairs, middle_frames
-from fastdims.concepts.pooling import Pooling
+from fastdims.concepts.features import Pairs, middle_frames, three_views
+from fastdims.concepts.pooling import Matcher, Pooling
 from fastdims.concepts.training import contrastive_loss
 from fastdims.errors import InputError
 from fastdims.pretrained.image_text import Encoded, ImageTextModel
@@ -73,6 +73,29 @@ def test_a_pooling_ignores_padding_and_a_residual_one_starts_as_the_pretrained(k
     torch.testing.assert_close(Pooling(ConceptConfig(pooling=kind), 16, 8)(batch), F.normalize(batch.pooled))
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_the_three_views(count):
+    frames = (10 * torch.arange(count)[:, None] + torch.arange(8)).view(count, 1, 2, 4)
+    mirrored, middle, square = (
+        view[0] - 10 * at for view, at in zip(three_views(frames), (0, count // 2, count - 1), strict=True)
+    )
+    assert mirrored.tolist() == [[3, 2, 1, 0], [7, 6, 5, 4]]
+    assert middle.tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    assert square.tolist() == [[1, 2], [5, 6]]
+
+
+def test_a_sentence_is_discounted_by_its_cosines_with_the_training_segments():
+    frames, texts, cpu = torch.randn(30, 1, 8) + 1, torch.randn(5, 8) + 1, torch.device("cpu")
+    segments, sentences = (Encoded(pooled, pooled, pooled) for pooled in (frames, texts))
+    matcher = Matcher(ConceptConfig(pooling="pretrained", discount=0.5), (8, 8, 8))
+    matcher.fit_discount(segments, cpu)
+    cosines = F.cosine_similarity(frames, texts, 2)
+    torch.testing.assert_close(
+        matcher.embed(segments, cpu) @ matcher.embed(sentences, cpu).T,
+        cosines - 0.5 * (cosines.mean(0) + 3 * cosines.std(0, correction=0)),
+    )
+
+
 def test_top_accuracy():
     scores = torch.tensor([[4.0, 3, 2, 1]] * 4)
     assert top_accuracy(scores, torch.eye(4), torch.arange(4)) == (0.25, 0.75)
@@ -131,11 +154,23 @@ def test_a_seed_repeats_a_run_and_leaves_the_callers_randomness(model, videos):
     assert torch.get_rng_state().equal(state)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_model_predicts_as_it_did(model, videos, tmp_path, version):
+    unknown = {"views": False, "discount": 0.0} if version == 1 else {}
+    saved = train(videos["training"][:2], replace(model.config, epochs=2, **unknown))
+    saved.save(tmp_path)
+    header = json.loads((tmp_path / "config.json").read_text())
+    config = {name: value for name, value in header["config"].items() if name not in unknown}
+    (tmp_path / "config.json").write_text(json.dumps(header | {"format_version": version, "config": config}))
+    segments = [as_frames([shot(colour, 0)] * 3) for colour in SENTENCES]
+    assert ConceptModel.from_pretrained(tmp_path).predict(segments, 3) == saved.predict(segments, 3)
+
+
 def test_a_folder_that_cannot_be_read_says_why(model, tmp_path):
     model.save(tmp_path)
     header = json.loads((tmp_path / "config.json").read_text())
     for change, message in [
-        ({"format_version": 2}, "newer"),
+        ({"format_version": 3}, "newer"),
         ({"kind": None}, "not a model made by"),
         ({"sizes": [1, 1, 1]}, "damaged"),
     ]:

@@ -10,7 +10,7 @@ from tests.tiny import mixed_batch, twins
 def test_a_frame_is_judged_against_its_cosines_with_the_corpus():
     articles, frames = F.normalize(torch.randn(50, 6) + 1, dim=1), 3 * torch.randn(2, 4, 6)
     similarity, match = torch.rand(2, 4), PretrainedMatch(6)
-    match.calibrate(articles)
+    match.fit(articles)
     cosines = F.cosine_similarity(frames[:, :, None], articles, 3)
     expected = 100 * (similarity - cosines.mean(2) - 2 * cosines.std(2, correction=0))
     torch.testing.assert_close(match(torch.zeros(2, 4), frames, similarity), expected, atol=1e-3, rtol=0)
