@@ -1,6 +1,7 @@
 """The whole GPU check: the tests on CUDA, then the benchmarks. It needs no network and no install.
 
     python -m bench.gpu_check OUT
+    python -m bench.gpu_check OUT --sanitize    # only the kernels' tests, under compute-sanitizer
 
 Every file runs in a process of its own, so a failure, a poisoned CUDA context or a hang costs only that file.
 While the tests run, each benchmark runs once untimed to fill the compilers' caches. Then the benchmarks are
@@ -28,6 +29,13 @@ TESTS = [
     "tests/video",
     "tests/citizenship",
 ]
+SANITIZED = [
+    *(f"tests/ops/test_{kind}_attention.py" for kind in ("additive", "co", "self")),
+    *(f"tests/ops/test_{op}.py" for op in ("copy_distribution", "decoder", "pointer_loss", "pointer_topk")),
+    "tests/nn/test_bilstm.py",
+    "tests/model/test_dims.py",
+    "tests/video/test_cuda.py",
+]
 HEADLINE = ["bench/test_model.py", "bench/test_pointer.py"]
 
 
@@ -45,7 +53,7 @@ class Check:
         for name in ("results.json", "log.txt"):
             (out / name).unlink(missing_ok=True)
 
-    def run(self, name: str, arguments: list[str], deadline: float, threads: int | None = None) -> None:
+    def run(self, name: str, command: list[str], deadline: float, threads: int | None = None) -> None:
         paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(paths),
@@ -57,12 +65,14 @@ class Check:
         start, outcome, output = time.monotonic(), "not started: out of time", ""
         if start < deadline:
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-            process = subprocess.Popen(
-                [sys.executable, *arguments], cwd=ROOT, env=environment, process_group=0, **pipes
-            )
+            process = subprocess.Popen(command, cwd=ROOT, env=environment, process_group=0, **pipes)
             try:
                 output = process.communicate(timeout=deadline - start)[0]
                 outcome = {0: "passed", 5: "skipped"}.get(process.returncode, "failed")
+                if (
+                    "process didn't terminate successfully" in output
+                ):  # compute-sanitizer can still exit with 0
+                    outcome = "failed"
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)
                 output, outcome = process.communicate()[0], "out of time"
@@ -73,7 +83,14 @@ class Check:
 
 
 def pytest(*arguments: str) -> list[str]:
-    return ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *arguments]
+
+
+def sanitized(tool: str, file: str) -> list[str]:
+    """Without torch's cache each tensor is its own allocation, so that memcheck sees an overrun."""
+    options = [f"--tool={tool}", "--error-exitcode=1", "--report-api-errors=no"]
+    tests = pytest(file, "-k", "not full_sizes and not compiles")
+    return ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", "compute-sanitizer", *options, *tests]
 
 
 def main() -> int:
@@ -82,29 +99,41 @@ def main() -> int:
     )
     parser.add_argument("out", type=Path)
     parser.add_argument("--seconds", type=float, default=460, help="the time limit of the whole check")
-    parser.add_argument("--tests", nargs="*", default=TESTS, help="test files or folders")
+    parser.add_argument("--tests", nargs="*", help="test files or folders")
     parser.add_argument(
         "--benchmarks", nargs="*", default=[*HEADLINE, "bench"], help="benchmark files or folders"
     )
     parser.add_argument("--rehearse", action="store_true", help="tiny sizes; needs no GPU")
+    parser.add_argument("--sanitize", action="store_true", help="memcheck and racecheck, and no benchmarks")
     options = parser.parse_args()
     start, check = time.monotonic(), Check(options.out.resolve())
-    end, benchmarks = start + options.seconds, files(options.benchmarks)
-    jobs = {name: pytest(name) for name in files(options.tests)}
+    end, benchmarks = start + options.seconds, [] if options.sanitize else files(options.benchmarks)
+    tests = files((SANITIZED if options.sanitize else TESTS) if options.tests is None else options.tests)
+    if options.sanitize:
+        jobs = {
+            f"{tool} {name}": sanitized(tool, name) for tool in ("memcheck", "racecheck") for name in tests
+        }
+    else:
+        jobs = {name: pytest(name) for name in tests}
 
     if not options.rehearse:
-        check.run("a GPU is present", ["-c", "import torch; print(torch.cuda.get_device_name())"], end)
+        check.run(
+            "a GPU is present",
+            [sys.executable, "-c", "import torch; print(torch.cuda.get_device_name())"],
+            end,
+        )
         if check.outcomes["a GPU is present"]["outcome"] != "passed":
             return 1
-        check.run("build the extension", ["setup.py", "build_ext", "--inplace"], start + 90)
+        check.run("build the extension", [sys.executable, "setup.py", "build_ext", "--inplace"], start + 90)
         warm_ups = {
             f"warm up {name}, {part}": pytest(name, "--benchmark-disable", "-k", part)
             for name in benchmarks
             for part in ("compiled and paper", "compiled and not paper", "not compiled")
         }
         jobs = warm_ups | jobs
+    tests_end = (start + end) / 2 if benchmarks else end
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(lambda job: check.run(*job, start + 0.5 * options.seconds, threads=1), jobs.items()))
+        list(pool.map(lambda job: check.run(*job, tests_end, threads=1), jobs.items()))
 
     shared = [f"--results={check.out / 'results.json'}", *(["--tiny"] if options.rehearse else [])]
     for done, name in enumerate(benchmarks):

@@ -1,6 +1,7 @@
 """The GPU check and the report, rehearsed at tiny sizes; and the launches that a step takes."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -25,7 +26,7 @@ def run_check(out, *arguments):
 
 def test_every_benchmark_runs_and_is_reported(tmp_path):
     results = tmp_path / "results.json"
-    command = [sys.executable, *gpu_check.pytest("bench", "--tiny", f"--results={results}")]
+    command = gpu_check.pytest("bench", "--tiny", f"--results={results}")
     run = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:]
 
@@ -46,9 +47,21 @@ def test_the_check_goes_on_past_a_failure(tmp_path):
     assert json.loads((tmp_path / "results.json").read_text()).keys() >= {"hardware", "versions", "cases"}
 
 
+def test_each_sanitizer_runs_the_tests_and_its_finding_is_a_failure(tmp_path, monkeypatch):
+    stand_in = tmp_path / "compute-sanitizer"
+    stand_in.write_text('#!/bin/sh\n[ "$1" = --tool=memcheck ] || exit 1\nshift 3\nexec "$@"\n')
+    stand_in.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    file = "tests/ops/test_linear.py"
+    code, outcomes = run_check(tmp_path, "--sanitize", "--tests", file)
+    assert (code, outcomes) == (1, {f"memcheck {file}": "passed", f"racecheck {file}": "failed"})
+
+
 def test_the_check_ends_a_process_that_hangs(tmp_path):
     check = gpu_check.Check(tmp_path)
-    check.run("hangs", ["-c", "import time; time.sleep(600)"], gpu_check.time.monotonic() + 0.2)
+    check.run(
+        "hangs", [sys.executable, "-c", "import time; time.sleep(600)"], gpu_check.time.monotonic() + 0.2
+    )
     assert check.outcomes["hangs"]["outcome"] == "out of time"
 
 
