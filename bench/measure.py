@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastdims.model.graphs import no_collection
 from fastdims.ops.products import project
 
 Job = Callable[[], Any]
@@ -51,7 +52,7 @@ def graphed(job: Job) -> Job:
             torch.cuda.synchronize()
             with torch.cuda.stream(stream):
                 waited(job, stream.device, 3)
-            with torch.cuda.graph(graph, stream=stream):
+            with no_collection(), torch.cuda.graph(graph, stream=stream):
                 results.append(job())
         graph.replay()
         return results[0]

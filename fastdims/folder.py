@@ -92,19 +92,23 @@ class LoadedModel:
     """Weights, ready to predict on a device."""
 
     def __init__(self, folder: ModelFolder, weights: dict[str, Tensor], device: torch.device):
-        settings, self.device = folder.settings, device
-        tuned = {name.removeprefix(TUNED): value for name, value in weights.items() if name.startswith(TUNED)}
+        settings, self.device, self._file = folder.settings, device, folder.path / WEIGHTS
         self.tuned_backbone: Backbone | None = None
         # Building a module draws random numbers, which are the caller's.
-        with torch.random.fork_rng(devices=[]), reading(folder.path / WEIGHTS):
-            model = DIMS(settings.model).eval()
-            model.load_state_dict(
-                {name: value for name, value in weights.items() if not name.startswith(TUNED)}
-            )
+        with torch.random.fork_rng(devices=[]):
+            self.predictor = Predictor(DIMS(settings.model).eval(), settings.search, device)
             if settings.frames.train_backbone:
                 self.tuned_backbone = load_backbone(settings.frames, device, folder.saved_backbone)
+        self.load(weights)
+
+    def load(self, weights: dict[str, Tensor]) -> None:
+        """In place, so that the graphs that were captured go on serving."""
+        tuned = {name.removeprefix(TUNED): value for name, value in weights.items() if name.startswith(TUNED)}
+        own = {name: value for name, value in weights.items() if not name.startswith(TUNED)}
+        with reading(self._file):
+            self.predictor.model.load_state_dict(own)
+            if self.tuned_backbone:
                 self.tuned_backbone.load_state_dict(tuned)
-        self.predictor = Predictor(model, settings.search, device)
 
     def __call__(self, batch: Batch) -> Prediction:
         if self.tuned_backbone and batch.frames is not None and batch.frames.dtype == torch.uint8:

@@ -1,9 +1,10 @@
 """Runs a function of a batch as CUDA graphs, one set for each of a few padded shapes."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -11,6 +12,7 @@ from fastdims.model.batch import Batch
 from fastdims.ops.dispatch import is_ampere_or_newer
 
 Result = TypeVar("Result")
+Stages = Callable[[Batch], Iterator[Result]]
 
 # The second dimension of these fields is padded to a bucket of this unit. The kernels skip the padding.
 _UNITS = {"source": 64, "target": 32, "frames": 5, "similarity": 5}
@@ -55,14 +57,15 @@ class Graphs(Generic[Result]):
 
     A new shape runs eagerly, which also compiles its kernels. At its second use each stage is captured, and
     from then on replayed. A result lies in the graphs' shared memory: copy it before the next call.
+    Every call passes the same `stages`: holding its owner's method would keep the graphs alive in a cycle.
     """
 
-    def __init__(self, stages: Callable[[Batch], Iterator[Result]], device: torch.device) -> None:
-        self._stages, self._device = stages, device
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._recordings: dict[object, _Recording[Result]] = {}
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    def __call__(self, batch: Batch) -> Iterator[Result]:
+    def __call__(self, stages: Stages[Result], batch: Batch) -> Iterator[Result]:
         shapes = padded_shapes(batch)
         if shapes not in self._recordings:
             buffers = (
@@ -75,14 +78,14 @@ class Graphs(Generic[Result]):
 
         if not recording.stage_count:
             with self._on_capture_stream():
-                results = list(self._stages(recording.batch))
+                results = list(stages(recording.batch))
             recording.stage_count = len(results)
             yield results[-1]
             return
         if not recording.stages:
-            with self._on_capture_stream():
-                stages = self._stages(recording.batch)
-                recording.stages = [self._capture(stages) for _ in range(recording.stage_count)]
+            with self._on_capture_stream(), no_collection():
+                running = stages(recording.batch)
+                recording.stages = [self._capture(running) for _ in range(recording.stage_count)]
         for graph, result in recording.stages:
             graph.replay()
             yield result
@@ -102,11 +105,21 @@ class Graphs(Generic[Result]):
         main.wait_stream(self._stream)
 
 
-def replayable(
-    stages: Callable[[Batch], Iterator[Result]], device: torch.device
-) -> Callable[[Batch], Iterator[Result]]:
-    """`stages` on `device`: as graphs on a GPU, and as it is elsewhere."""
-    return Graphs(stages, device) if device.type == "cuda" else lambda batch: stages(batch.to(device))
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Collecting a dead graph while another is being captured is a CUDA error."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def runner(device: torch.device) -> Callable[[Stages[Any], Batch], Iterator[Any]]:
+    """Runs stages on `device`: as graphs on a GPU, and as they are elsewhere."""
+    return Graphs(device) if device.type == "cuda" else lambda stages, batch: stages(batch.to(device))
 
 
 def default_precision(device: torch.device) -> torch.dtype:

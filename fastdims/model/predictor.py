@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastdims.model.batch import Batch
 from fastdims.model.dims import DIMS
-from fastdims.model.graphs import default_precision, replayable
+from fastdims.model.graphs import default_precision, runner
 from fastdims.nn.beam_search import Progress, finish
 from fastdims.settings import SearchSettings
 
@@ -40,11 +40,11 @@ class Predictor:
         if model.training or (weight.device, weight.dtype) != (device, dtype):
             model = deepcopy(model).to(device, dtype).eval()
         self.model, self.settings = model, settings
-        self._run = replayable(self._stages, device)
+        self._run = runner(device)
 
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Prediction:
-        rows, stages = len(batch.source), self._run(batch._replace(target=None, cover=None))
+        rows, stages = len(batch.source), self._run(self._stages, batch._replace(target=None, cover=None))
         progress, covers = next(stages)
         if covers is not None and batch.frames is not None:
             covers = covers[:rows, : batch.frames.shape[1]].to("cpu", copy=True)

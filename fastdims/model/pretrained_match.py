@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.nn.hubness import Hubness
@@ -21,7 +21,7 @@ class PretrainedMatch(Hubness):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.register_buffer("trust", torch.ones(()))
-        self.register_load_state_dict_pre_hook(_keep_what_is_not_stored)
+        self.register_load_state_dict_pre_hook(_from_format_1)
 
     def forward(self, learned: Tensor, frames: Tensor, similarity: Tensor) -> Tensor:
         """learned and similarity are [B, N], and frames [B, N, F]. The -inf of padding stays."""
@@ -30,7 +30,7 @@ class PretrainedMatch(Hubness):
         return trusted.add(excess, alpha=_SCALE)
 
 
-def _keep_what_is_not_stored(match: nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Models of format 1 have none of these. The first values give the plain cosine that they used."""
+def _from_format_1(match: PretrainedMatch, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Models of format 1 have none of these. A new module's give the plain cosine that they used."""
     if not any(name.startswith(prefix) for name in weights):
-        weights |= match.state_dict(prefix=prefix)
+        weights |= PretrainedMatch(len(match.mean)).state_dict(prefix=prefix)

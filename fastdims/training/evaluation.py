@@ -81,9 +81,10 @@ def evaluate(
     dataset = Dataset(prepared, folder.vocabulary, folder.settings, chosen)
     rows = np.arange(len(dataset))
 
-    runs: list[Scores] = []
-    for file in files:
-        loaded = LoadedModel(folder, folder.weights(file) if runs else first, chosen)
+    loaded = LoadedModel(folder, first, chosen)
+    runs = [score_model(loaded, folder, dataset, rows)]
+    for file in files[1:]:
+        loaded.load(folder.weights(file))
         runs.append(score_model(loaded, folder, dataset, rows))
     if runs[0].summary is None and runs[0].cover is None:
         raise InputError(f"{data}: the model only chooses covers, and no row has one")

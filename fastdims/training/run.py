@@ -85,6 +85,7 @@ class Run:
         decay = own.weight_decay_for(self.steps_per_epoch)
         optimizer = OptimizerSettings(own.optimizer, own.learning_rate, own.clip_value, decay)
         self.step = TrainingStep(self.model, optimizer, self.device)
+        self.validated = LoadedModel(self.folder, self.step.weights(), self.device)
         if saved := self.checkpoints.load():
             self.position = saved[0]
             self.step.load_state_dict(saved[1])
@@ -166,8 +167,8 @@ class Run:
         loss = sum(distributed.gather(float(sum(losses)))) / len(self.valid_rows)
         if not math.isfinite(loss):
             raise diverged()
-        model = LoadedModel(self.folder, weights, self.device)
-        scores = score_model(model, self.folder, self.valid, self.valid_rows).means()
+        self.validated.load(weights)
+        scores = score_model(self.validated, self.folder, self.valid, self.valid_rows).means()
         rouge = [value / 100 for name, value in scores.items() if "rouge" in name]
         tasks = {"summary": float(np.mean(rouge)) if rouge else None, "cover": scores.get("map")}
         used = [v for task, v in tasks.items() if v is not None and self.settings.select_by in (task, "both")]

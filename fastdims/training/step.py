@@ -8,7 +8,7 @@ from torch import Tensor, distributed, nn
 from fastdims.distributed import world_size
 from fastdims.model.batch import Batch
 from fastdims.model.dims import Losses
-from fastdims.model.graphs import default_precision, replayable
+from fastdims.model.graphs import default_precision, runner
 from fastdims.settings import OptimizerSettings
 from fastdims.training.optimizer import FlatOptimizer
 
@@ -41,11 +41,11 @@ class TrainingStep:
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = self.device.type == "cpu"
-        self._run = replayable(self._step, self.device)
+        self._run = runner(self.device)
 
     def __call__(self, batch: Batch) -> Tensor:
         """The mean loss of a row, on the device: reading it waits for the step."""
-        (result,) = self._run(batch)
+        (result,) = self._run(self._step, batch)
         if not self._shared:
             return result.clone()
         # Outside the graph: NCCL needs all processes to replay or none, and each meets its own shapes.

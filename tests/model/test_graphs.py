@@ -1,5 +1,7 @@
 """Buckets, static buffers and replay give what eager runs give: in real graphs, or else a stand-in."""
 
+import gc
+import weakref
 from copy import deepcopy
 
 import pytest
@@ -27,8 +29,8 @@ def with_graphs(monkeypatch, device):
         stand_in_for_graphs(monkeypatch)
     monkeypatch.setattr(graphs, "_UNITS", graphs._UNITS | {"source": 12, "target": 8})
 
-    def switch(runner, stages):
-        runner._run = graphs.Graphs(stages, device)
+    def switch(runner):
+        runner._run = graphs.Graphs(device)
         return runner
 
     with use_backend("triton"):
@@ -69,7 +71,7 @@ def test_replayed_training_follows_new_batches_and_learning_rates(with_graphs, d
     eager, replayed = (
         TrainingStep(deepcopy(model), OptimizerSettings.paper(), device, torch.float32) for _ in range(2)
     )
-    with_graphs(replayed, replayed._step)
+    with_graphs(replayed)
     for seed, rate in enumerate([0.1, 0.05, 0.0, 0.02]):
         batch = mixed_batch(device, seed)
         eager.set_learning_rate(rate)
@@ -84,7 +86,7 @@ def test_replayed_training_follows_new_batches_and_learning_rates(with_graphs, d
 
 def test_each_replay_draws_new_dropout(with_graphs, device):
     step = TrainingStep(twins("no-video", device, dropout=0.5)[0], OptimizerSettings(), device)
-    with_graphs(step, step._step).set_learning_rate(0.0)
+    with_graphs(step).set_learning_rate(0.0)
     assert len({step(mixed_batch(device)).item() for _ in range(4)}) == 4
 
 
@@ -92,7 +94,7 @@ def test_replayed_search_follows_new_batches(with_graphs, device):
     model, rules = twins("coverage", device)[0], SearchSettings(beams=2, max_length=7, length_penalty=0.0)
     model.decoder.generator.bias.data[EOS] = 4.0
     replayed = Predictor(model, rules, device, torch.float32)
-    with_graphs(replayed, replayed._stages)
+    with_graphs(replayed)
     batches = [mixed_batch(seed=seed).rows(slice(2)) for seed in range(3)]
     for batch, actual in zip(batches, [replayed(batch) for batch in batches], strict=True):
         with use_backend("torch"):
@@ -100,6 +102,39 @@ def test_replayed_search_follows_new_batches(with_graphs, device):
         assert actual.tokens.tolist() == expected.tokens.tolist()
         assert_near(actual.scores, expected.scores, torch.float32)
         assert_near(actual.cover_scores, expected.cover_scores, torch.float32)
+
+
+def test_replayed_search_follows_weights_loaded_later(with_graphs, device):
+    first, later = (twins("coverage", device)[0] for _ in range(2))
+    rules, batch = SearchSettings(beams=2, max_length=2), mixed_batch().rows(slice(1))
+    replayed = Predictor(first, rules, device, torch.float32)
+    with_graphs(replayed)
+    replayed(batch), replayed(batch)
+    replayed.model.load_state_dict(later.state_dict())
+    with use_backend("torch"):
+        expected = Predictor(later, rules, "cpu")(batch)
+    assert_near(replayed(batch).scores, expected.scores, torch.float32)
+
+
+def test_nothing_is_collected_during_a_capture(with_graphs, device):
+    collecting = []
+
+    def stages(batch):
+        collecting.append(gc.isenabled())
+        yield batch.source + 1
+
+    run = graphs.Graphs(device)
+    for _ in range(3):
+        list(run(stages, mixed_batch(device)))
+    assert (collecting, gc.isenabled()) == ([True, False], True)
+
+
+def test_a_runner_is_freed_with_its_last_reference(device):
+    model = twins("no-video", device)[0]
+    with graphs.no_collection():
+        predictor = weakref.ref(Predictor(model, SearchSettings(), device))
+        step = weakref.ref(TrainingStep(model, OptimizerSettings(), device))
+        assert (predictor(), step()) == (None, None)
 
 
 @pytest.mark.parametrize("variant", ["paper", "coverage"])

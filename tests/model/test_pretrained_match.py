@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fastdims import DIMS
 from fastdims.model.pretrained_match import PretrainedMatch
 from tests.tiny import mixed_batch, twins
 
@@ -26,9 +25,8 @@ def test_trust_scales_the_learned_score_outside_training_and_keeps_the_padding(t
 
 
 def test_weights_of_format_1_score_by_the_plain_cosine():
-    saved, batch = twins("coverage", "cpu")[0], mixed_batch().rows(slice(1))
-    model = DIMS(saved.config).eval()
-    model.load_state_dict({name: w for name, w in saved.state_dict().items() if ".match." not in name})
+    model, batch = twins("coverage", "cpu")[0].eval(), mixed_batch().rows(slice(1))
+    model.load_state_dict({name: w for name, w in model.state_dict().items() if ".match." not in name})
     encoding = model.encode(batch)
     learned = model.selector(encoding, batch._replace(similarity=None))
     torch.testing.assert_close(model.selector(encoding, batch), learned + 100 * batch.similarity)
