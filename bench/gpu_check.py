@@ -69,9 +69,8 @@ class Check:
             try:
                 output = process.communicate(timeout=deadline - start)[0]
                 outcome = {0: "passed", 5: "skipped"}.get(process.returncode, "failed")
-                if (
-                    "process didn't terminate successfully" in output
-                ):  # compute-sanitizer can still exit with 0
+                # After a crash, compute-sanitizer can still exit with 0.
+                if "process didn't terminate successfully" in output:
                     outcome = "failed"
             except subprocess.TimeoutExpired:
                 os.killpg(process.pid, signal.SIGKILL)

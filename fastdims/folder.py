@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from fastdims.data.backbone import Backbone, load_backbone
-from fastdims.data.text import TOKENIZER
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
 from fastdims.files import read_versioned, reading, write_bytes, write_json
+from fastdims.hub import model_folder
 from fastdims.model.batch import Batch
 from fastdims.model.dims import DIMS
 from fastdims.model.predictor import Prediction, Predictor
 from fastdims.presets import Settings, flatten
+from fastdims.text import TOKENIZER
 
 FORMAT_VERSION = 2
 CONFIG, VOCABULARY = "config.json", "vocabulary.json"
@@ -34,9 +35,7 @@ class ModelFolder:
 
     @classmethod
     def open(cls, folder_or_hub_id: Path | str) -> Self:
-        path = Path(folder_or_hub_id).expanduser()
-        if not path.exists():
-            path = _download(str(folder_or_hub_id))
+        path = model_folder(folder_or_hub_id, [CONFIG, VOCABULARY, WEIGHTS, BACKBONE])
         if not (path / CONFIG).is_file():
             raise InputError(f"{path}: not a model folder, as it has no {CONFIG}")
         config = read_versioned(path / CONFIG, FORMAT_VERSION)
@@ -126,15 +125,3 @@ def all_finite(tensors: dict[str, Tensor]) -> bool:
     return all(
         torch.stack(tensor.aminmax()).isfinite().all() for tensor in tensors.values() if tensor.numel()
     )
-
-
-def _download(name: str) -> Path:
-    owner, _, model = name.partition("/")
-    if not (owner and model) or "/" in model or Path(owner).exists():
-        raise InputError(f"{name}: no such model folder")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[CONFIG, VOCABULARY, WEIGHTS, BACKBONE]))
-    except Exception as error:  # the hub and its HTTP client each raise their own
-        raise InputError(f"{name}: no such model folder, and the hub gave {type(error).__name__}") from error

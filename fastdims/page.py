@@ -5,14 +5,16 @@ import io
 import re
 from collections.abc import Sequence
 from importlib import resources
+from typing import TYPE_CHECKING
 
 import jinja2
 from PIL.Image import Image
 
-from fastdims.result import Result
+if TYPE_CHECKING:
+    from fastdims.result import Result
 
 
-def render(result: Result, covers: Sequence[Image]) -> str:
+def render(result: "Result", covers: Sequence[Image]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"data_url": _data_url, "clock": _clock}
     template = environment.from_string(resources.files("fastdims").joinpath("page.html").read_text("utf-8"))

@@ -10,14 +10,10 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from fastdims.errors import InputError
 from fastdims.files import read_text
 from fastdims.model.config import DIMSConfig
-from fastdims.settings import OptimizerSettings, SearchSettings, require
+from fastdims.settings import OptimizerSettings, SearchSettings, within
 
 PRECOMPUTED = "precomputed"
 """The backbone of data whose rows bring their own `features`."""
-
-
-def _within(settings: object, low: float, high: float, *names: str) -> None:
-    require(settings, " ".join(names), lambda value: low <= value <= high, f"from {low:,} to {high:,}")
 
 
 @dataclass(frozen=True)
@@ -30,9 +26,9 @@ class TextSettings:
     """Rarer words can only be copied. 0 chooses by the size of the corpus."""
 
     def __post_init__(self) -> None:
-        _within(self, 1, 16_384, "source_length", "target_length")
-        _within(self, 5, 1_000_000, "max_vocabulary")
-        _within(self, 0, 1_000_000, "min_count")
+        within(self, "source_length target_length", 1, 16_384)
+        within(self, "max_vocabulary", 5, 1_000_000)
+        within(self, "min_count", 0, 1_000_000)
 
     def min_count_for(self, words: int) -> int:
         return self.min_count or (10 if words >= 1_000_000 else 5 if words >= 200_000 else 2)
@@ -53,10 +49,10 @@ class FrameSettings:
     train_backbone: bool = False
 
     def __post_init__(self) -> None:
-        _within(self, 8, 1024, "height", "width")
-        _within(self, 1, 5000, "count")
-        _within(self, 1, 1_000_000, "step")
-        _within(self, 0, 86_400, "tolerance")
+        within(self, "height width", 8, 1024)
+        within(self, "count", 1, 5000)
+        within(self, "step", 1, 1_000_000)
+        within(self, "tolerance", 0, 86_400)
 
 
 @dataclass(frozen=True)
@@ -85,12 +81,12 @@ class TrainingSettings:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        _within(self, 1, 1_000_000, "batch_size", "valid_rows", "keep")
-        _within(self, 0, 1_000_000, "epochs", "patience", "checkpoint_minutes", "weight_decay")
-        _within(self, 1e-12, 1e30, "learning_rate", "clip_value")
-        _within(self, 1e-6, 1, "backbone_rate")
-        _within(self, 0, 1, "warmup")
-        _within(self, 0, 2**32 - 1, "seed")
+        within(self, "batch_size valid_rows keep", 1, 1_000_000)
+        within(self, "epochs patience checkpoint_minutes weight_decay", 0, 1_000_000)
+        within(self, "learning_rate clip_value", 1e-12, 1e30)
+        within(self, "backbone_rate", 1e-6, 1)
+        within(self, "warmup", 0, 1)
+        within(self, "seed", 0, 2**32 - 1)
 
     def epochs_for(self, steps_per_epoch: int) -> int:
         return self.epochs or min(max(10, -(-400 // steps_per_epoch)), 60)

@@ -93,7 +93,7 @@ class Result:
 
 
 def _images(covers: list[Cover]) -> list["Image"]:
-    from fastdims.data.images import open_image, to_image
+    from fastdims.images import open_image, to_image
 
     sources = [cover.source for cover in covers if cover.source]
     if not sources or covers[0].seconds is None:

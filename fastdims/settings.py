@@ -1,5 +1,6 @@
 """The settings of the beam search and the optimizer. Nothing here needs torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -20,11 +21,11 @@ class SearchSettings:
     n_best: int = 1
 
     def __post_init__(self) -> None:
-        require(self, "beams", lambda value: 1 <= value <= 32, "from 1 to 32")
-        require(self, "max_length", lambda value: 1 <= value <= 1024, "from 1 to 1024")
+        within(self, "beams", 1, 32)
+        within(self, "max_length", 1, 1024)
         require(self, "n_best", lambda value: 1 <= value <= self.beams, "from 1 to beams")
         require(self, "min_length", lambda value: 0 <= value <= self.max_length, "from 0 to max_length")
-        require(self, "length_penalty no_repeat_ngram", lambda value: value >= 0, "at least 0")
+        within(self, "length_penalty no_repeat_ngram", 0)
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,9 @@ class OptimizerSettings:
     """Decoupled from the gradient, as in AdamW."""
 
     def __post_init__(self) -> None:
-        require(self, "name", ("adam", "adagrad").__contains__, "adam or adagrad")
+        one_of(self, "name", "adam", "adagrad")
         require(self, "learning_rate clip_value", lambda value: value > 0, "above 0")
-        require(self, "weight_decay", lambda value: value >= 0, "at least 0")
+        within(self, "weight_decay", 0)
 
     @classmethod
     def paper(cls) -> Self:
@@ -51,3 +52,12 @@ def require(settings: object, names: str, holds: Callable[[Any], bool], wanted: 
     for name in names.split():
         if not holds(value := getattr(settings, name)):
             raise InputError(f"{name} must be {wanted}, not {value!r}")
+
+
+def within(settings: object, names: str, low: float, high: float = math.inf) -> None:
+    wanted = f"at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"
+    require(settings, names, lambda value: low <= value <= high, wanted)
+
+
+def one_of(settings: object, name: str, *choices: str) -> None:
+    require(settings, name, choices.__contains__, f"{', '.join(choices[:-1])} or {choices[-1]}")

@@ -138,9 +138,8 @@ class TextbookDIMS(nn.Module):
             frames = self.frame_encoder(self.dropout(features)).relu()  # eq. 3
             present = torch.arange(frames.shape[1], device=frames.device) < batch.frame_count[:, None]
             lengths = present.view(len(frames), -1, size).sum(2)
-            segments = self.segment_encoder(frames.view(-1, size, frames.shape[2]), lengths.view(-1))[
-                1
-            ]  # eq. 4
+            by_segment = frames.view(-1, size, frames.shape[2])
+            _, segments = self.segment_encoder(by_segment, lengths.view(-1))  # eq. 4
             segments, segment_count = segments.view(*lengths.shape, -1), (lengths > 0).sum(1)
             if config.global_attention:  # eq. 8-10
                 aware_words, aware = self.global_attention(

@@ -21,10 +21,9 @@ def cluster(pairs: Pairs, config: ConceptConfig) -> Tensor:
     k_means = optional("sklearn.cluster").KMeans(
         min(config.clusters, len(features)), random_state=config.seed
     )
+    # Repeated frames may leave clusters empty.
     with warnings.catch_warnings(action="ignore", category=optional("sklearn.exceptions").ConvergenceWarning):
-        return torch.from_numpy(
-            k_means.fit_predict(features.numpy())
-        ).long()  # repeats may leave clusters empty
+        return torch.from_numpy(k_means.fit_predict(features.numpy())).long()
 
 
 def draw_batches(clusters: Tensor, batch_size: int) -> list[Tensor]:

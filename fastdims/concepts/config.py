@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.settings import require
+from fastdims.settings import one_of, require, within
 
 FRAMES_PER_SEGMENT = 3
 
@@ -40,14 +40,13 @@ class ConceptConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        poolings = ("pretrained", "learned", "resampler")
-        require(self, "pooling", poolings.__contains__, "pretrained, learned or resampler")
-        require(self, "batches", ("frames", "text", "random").__contains__, "frames, text or random")
+        one_of(self, "pooling", "pretrained", "learned", "resampler")
+        one_of(self, "batches", "frames", "text", "random")
         require(self, "width", lambda value: value > 0 and value % 32 == 0, "a multiple of 32")
-        require(self, "latents layers clusters epochs", lambda value: value >= 1, "at least 1")
-        require(self, "batch_size tune_batch_size", lambda value: value >= 2, "at least 2")
+        within(self, "latents layers clusters epochs", 1)
+        within(self, "batch_size tune_batch_size", 2)
         require(self, "learning_rate logit_scale tune_learning_rate", lambda value: value > 0, "above 0")
-        require(self, "discount tune_epochs seed", lambda value: value >= 0, "at least 0")
+        within(self, "discount tune_epochs seed", 0)
         require(self, "dropout", lambda value: 0 <= value < 1, "in [0, 1)")
 
     @classmethod

@@ -15,8 +15,8 @@ from torch import Tensor
 from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import Video
 from fastdims.concepts.segments import Segment
-from fastdims.data.images import open_image, read_image
 from fastdims.errors import InputError
+from fastdims.images import open_image, read_image
 from fastdims.pretrained.covers import scaled_size
 from fastdims.pretrained.image_text import Encoded, ImageTextModel
 from fastdims.progress import track

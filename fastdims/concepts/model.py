@@ -15,9 +15,9 @@ from fastdims.concepts.features import Examples, encode_segments, encode_sentenc
 from fastdims.concepts.pooling import Matcher
 from fastdims.errors import InputError
 from fastdims.files import atomic, read_versioned, reading, write_json
+from fastdims.hub import model_folder
 from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
 from fastdims.pretrained.image_text import Encoded, ImageTextModel
-from fastdims.pretrained.loading import loading
 
 FORMAT_VERSION = 2
 _PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}  # as pretrained models come, and as format 1 was
@@ -118,17 +118,6 @@ class ConceptModel:
     def _trained(self) -> torch.nn.Module:
         tuned = {"encoder": self.encoder} if self.config.tune_epochs else {}
         return torch.nn.ModuleDict({"matcher": self.matcher, **tuned})
-
-
-def model_folder(folder_or_hub_id: Path | str) -> Path:
-    if Path(folder_or_hub_id).is_dir():
-        return Path(folder_or_hub_id)
-    if isinstance(folder_or_hub_id, Path) or folder_or_hub_id.count("/") != 1:
-        raise InputError(f"{folder_or_hub_id}: no such folder")
-    from huggingface_hub import snapshot_download
-
-    with loading(folder_or_hub_id, "a folder or a model on the hub"):
-        return Path(snapshot_download(folder_or_hub_id))
 
 
 def _key(video: Video) -> tuple[str, ...]:

@@ -11,10 +11,11 @@ from torch import Tensor
 from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import as_prose
 from fastdims.concepts.features import middle_frames
-from fastdims.concepts.model import Concept, ConceptModel, model_folder
+from fastdims.concepts.model import Concept, ConceptModel
 from fastdims.concepts.segments import Segment, detect_shots, segment_of
 from fastdims.concepts.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
 from fastdims.errors import InputError
+from fastdims.hub import model_folder
 from fastdims.pretrained import DEFAULT_SUMMARIZER
 from fastdims.pretrained.matching import match_covers
 from fastdims.pretrained.seq2seq import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
@@ -171,9 +172,7 @@ class IncrementalSummary:
             return self.summary
         states = summarizer.encode(transcript, prompt)
         if self._states and sum(map(len, self._states)) + len(states) > SPAN * summarizer.limit:
-            self._states = [
-                summarizer.encode(self.summary)
-            ]  # so a step's cost is bounded in an endless stream
+            self._states = [summarizer.encode(self.summary)]  # bounds a step's cost in an endless stream
         self._states.append(states)
         self._recent = f"{self._recent} {text}"[-2000:].strip()
         if summarizer.reader.count(self._recent) < ALREADY_SHORT:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims.data.text import clean
 from fastdims.errors import InputError
 from fastdims.files import read_text
+from fastdims.text import clean
 
 _TIMING_WITH_TEXT = re.compile(r"^\s*(\d+[:.,]\S*\s*-+>.*)\n(?= ?\n?\S)(?!\n)", re.MULTILINE)
 _CLOSED = re.compile(r"[.!?。！？][\"'”’)]*$")

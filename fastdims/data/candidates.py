@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.data.backbone import Backbone, ImageTextBackbone
-from fastdims.data.images import read_image
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
+from fastdims.images import read_image
 from fastdims.presets import PRECOMPUTED, FrameSettings
 from fastdims.pretrained.covers import SIDE, Looks, inspect_triples, with_neighbours
 from fastdims.pretrained.image_text import ImageTextModel
@@ -47,13 +47,8 @@ class CandidateReader:
         keep_pixels: bool,
         inspect: bool = False,
     ):
-        self.inspect = inspect
-        self.settings, self.device, self._load_backbone, self.keep_pixels = (
-            settings,
-            device,
-            backbone,
-            keep_pixels,
-        )
+        self.settings, self.device, self._load_backbone = settings, device, backbone
+        self.keep_pixels, self.inspect = keep_pixels, inspect
         self._size = settings.height, settings.width
         self._batch = 256 if device.type == "cuda" else 10
         self._images: dict[str, Candidates] = {}

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdims.data.tables import column_name, read_records
-from fastdims.data.text import clean
 from fastdims.errors import InputError
 from fastdims.files import read_text
 from fastdims.progress import log
+from fastdims.text import clean
 
 MAX_ARTICLE = 1_000_000
 """In characters."""
@@ -136,9 +136,8 @@ def _row(number: int, row_id: str, cells: dict[str, Any], folder: str, need_titl
             cell = "\n".join(cell)
         if isinstance(cell, list | dict | bool):
             raise InputError(f"{field} is not text")
-        cell = (
-            "" if cell is None or cell != cell else str(cell).strip()
-        )  # pandas writes NaN for an empty cell
+        # pandas writes NaN for an empty cell.
+        cell = "" if cell is None or cell != cell else str(cell).strip()
         if _UNDECODED.search(cell):
             raise InputError(f"{field} has bytes of another encoding; save the file as UTF-8")
         return cell

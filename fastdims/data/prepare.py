@@ -12,11 +12,11 @@ from fastdims import distributed
 from fastdims.data import shards
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import Prepared, Shard, digest, file_state
-from fastdims.data.text import TOKENIZER
 from fastdims.errors import InputError
 from fastdims.files import json_line, locked, write_bytes, write_json
 from fastdims.presets import PRECOMPUTED, FrameSettings, differences
 from fastdims.progress import progress
+from fastdims.text import TOKENIZER
 
 SHARD_ROWS = 256
 """On average. A killed run loses no more than the shard that it was writing."""

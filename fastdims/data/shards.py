@@ -11,11 +11,11 @@ import numpy as np
 import safetensors.numpy
 
 from fastdims.data.manifest import BadRow, Row
-from fastdims.data.text import TOKENIZER, split_title, split_words
 from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
 from fastdims.files import read_versioned, reading, write_bytes
 from fastdims.presets import FrameSettings
+from fastdims.text import TOKENIZER, split_title, split_words
 
 FORMAT_VERSION = 1
 INDEX = "prepared.json"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from fastdims.errors import InputError
-from fastdims.settings import require
+from fastdims.settings import one_of, require, within
 
 PAD, UNK, BOS, EOS = range(4)
 """The first four ids of every vocabulary."""
@@ -47,13 +47,13 @@ class DIMSConfig:
 
     def __post_init__(self) -> None:
         sizes = "embedding_size hidden_size segment_length attention_layers attention_heads"
-        require(self, sizes, lambda value: value >= 1, "at least 1")
+        within(self, sizes, 1)
         require(self, "vocab_size", lambda value: value > EOS, f"above {EOS}")
-        require(self, "frame_feature_size margin coverage_weight", lambda value: value >= 0, "at least 0")
+        within(self, "frame_feature_size margin coverage_weight", 0)
         require(self, "dropout word_dropout label_smoothing", lambda value: 0 <= value < 1, "in [0, 1)")
-        require(self, "co_attention", ("none", "softmax").__contains__, "none or softmax")
-        require(self, "output_activation", ("sigmoid", "tanh").__contains__, "sigmoid or tanh")
-        require(self, "cover_loss", ("hinge", "softmax").__contains__, "hinge or softmax")
+        one_of(self, "co_attention", "none", "softmax")
+        one_of(self, "output_activation", "sigmoid", "tanh")
+        one_of(self, "cover_loss", "hinge", "softmax")
         if 2 * self.hidden_size % self.attention_heads:
             raise InputError("attention_heads must divide twice the hidden_size")
         if not (self.summary or self.chooses_cover):

@@ -40,11 +40,9 @@ class SummaryDecoder(nn.Module):
 
     def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
-        hidden, gate_logit, attention = self._teach(encoding, batch)
+        *_, attention = pointer = self._teach(encoding, batch)
         options = {"ignore_index": PAD, "reduction": "sum", "label_smoothing": self.config.label_smoothing}
-        loss = self.generator.loss(
-            hidden, gate_logit, attention, batch.source, batch.target, **options
-        )  # eq. 18
+        loss = self.generator.loss(*pointer, batch.source, batch.target, **options)  # eq. 18
         if self.coverage is not None:
             loss = loss + self.config.coverage_weight * coverage_loss(attention).sum()
         return loss
@@ -103,9 +101,10 @@ class SummaryDecoder(nn.Module):
         assert batch.target is not None and encoding.previous is not None
         initial, memory, weights = self._start(encoding, batch)
         inputs, lengths = self.inputs(encoding.previous), (batch.target != PAD).sum(1)
+        # eq. 11-15
         states, attention = attention_decoder(
             inputs, lengths, initial, self.recurrent.weight, memory, weights
-        )  # eq. 11-15
+        )
         readout = self.readout(F.dropout(states, self.config.dropout, self.training))
         hidden = readout.sigmoid() if self.config.output_activation == "sigmoid" else readout.tanh()  # eq. 16
         return hidden, self.gate(torch.cat([states, encoding.previous], 2)).squeeze(2), attention

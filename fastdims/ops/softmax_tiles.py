@@ -79,9 +79,8 @@ def sum_softmax(
     d_bias.zero_()
     first = True
     for index in row_tiles(counted):
-        spare = (
-            -len(scale[index]) % 16
-        )  # the rows are this product's columns, which it wants in whole vectors
+        # The rows are this product's columns, which it wants in whole vectors.
+        spare = -len(scale[index]) % 16
         tile_rows, tile_scale = F.pad(rows[index], (0, 0, 0, spare)), F.pad(scale[index], (0, spare))
         offset = F.pad(-_LOG2_E * normalizer[index], (0, spare), value=-math.inf)
         scaled, tile_rows = (tile_rows * tile_scale[:, None]).to(rows.dtype), _in_base2(tile_rows)

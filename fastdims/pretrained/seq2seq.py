@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.data.text import clean, split_sentences
 from fastdims.distributed import pick_device
 from fastdims.errors import InputError
 from fastdims.pretrained import DEFAULT_SUMMARIZER, bart_attention
@@ -22,6 +21,7 @@ from fastdims.pretrained.language import Reader
 from fastdims.pretrained.loading import fastest_dtype, load_whole, loading, optional
 from fastdims.pretrained.passages import passages
 from fastdims.progress import progress
+from fastdims.text import clean, split_sentences
 
 SPAN = 4
 """The decoder attends to about this many times the encoder's length at most, which bounds its memory."""

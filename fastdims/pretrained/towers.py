@@ -63,9 +63,8 @@ class TransformersTowers(Towers):
         return output.pooler_output, patches.mT.unflatten(2, (side, side))
 
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
-        if self.model.config.model_type.startswith(
-            "siglip"
-        ):  # trained on unmasked padding, and pooled at its end
+        if self.model.config.model_type.startswith("siglip"):
+            # It was trained on unmasked padding, and is pooled at its end.
             encoded = self.tokenizer(
                 texts, padding="max_length", max_length=self.context, return_tensors="pt"
             )

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastdims.data.candidates import Candidates, decode_videos, require
-from fastdims.data.images import open_image
 from fastdims.data.manifest import Row
+from fastdims.images import open_image
 from fastdims.presets import FrameSettings
 from fastdims.pretrained.covers import choose_covers, inspect_images
 from fastdims.result import Cover

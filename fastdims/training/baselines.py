@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastdims.data.text import split_sentences
 from fastdims.metrics import rouge_words
+from fastdims.text import split_sentences
 
 _MAX_SENTENCES = 500
 

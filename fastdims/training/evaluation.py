@@ -12,12 +12,12 @@ from fastdims import distributed
 from fastdims.data.dataset import Dataset
 from fastdims.data.manifest import Row
 from fastdims.data.prepare import Recipe, load, require_frames
-from fastdims.data.text import Article
 from fastdims.errors import InputError
 from fastdims.files import json_line, write_bytes
 from fastdims.folder import LoadedModel, ModelFolder
 from fastdims.metrics import RECALL_AT, ROUGE_TYPES, bootstrap_interval, ranking, rouge
 from fastdims.progress import log, progress
+from fastdims.text import Article
 from fastdims.training import baselines
 from fastdims.training.checkpoints import kept_checkpoints
 

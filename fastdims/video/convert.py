@@ -15,9 +15,8 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from fastdims.video.color import LEVELS, is_full_range, matrix_of, tone_key, tone_map
 from fastdims.video.picture import Size, place
 
-Normalize = tuple[
-    Sequence[float], Sequence[float]
-]  # mean and standard deviation of R, G and B, on a scale of 0 to 1
+Normalize = tuple[Sequence[float], Sequence[float]]
+"""The mean and standard deviation of R, G and B, on a scale of 0 to 1."""
 _RESIZING = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
 _STRIP = 16  # rows tone-mapped at a time, so that they stay in the cache
 _local = threading.local()
@@ -57,9 +56,8 @@ def lines_of(plane: VideoPlane, dtype: type[np.generic] = np.uint8) -> np.ndarra
 def _scale(frame: av.VideoFrame, size: Size, deep: bool) -> np.ndarray:
     """RGB as [3, H, W] of 8 bits, or if `deep` of 16."""
     if not hasattr(_local, "scalers"):
-        _local.scalers = lru_cache(2)(
-            lambda size: VideoReformatter()
-        )  # each keeps its filters for the next frame
+        # Each keeps its filters for the next frame.
+        _local.scalers = lru_cache(2)(lambda size: VideoReformatter())
     scaler = _local.scalers(size)
     color_range = "JPEG" if is_full_range(frame) else "MPEG"
     options = {"src_colorspace": matrix_of(frame).name, "src_color_range": color_range, "threads": 1}

@@ -12,6 +12,8 @@ from torch import Tensor
 PROGRAMS_TO_FILL_GPU = 264
 """Two for each multiprocessor of an H100. Fixed, so that sums keep one order on every GPU."""
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 ALL_REGISTERS = 255
 """For `maxnreg`. Left to itself, ptxas may spill a few values to fit one more program on a multiprocessor."""
 

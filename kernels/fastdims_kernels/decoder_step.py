@@ -56,35 +56,17 @@ def step(
     rows, width, height = words.numel(), cell.shape[2], tile_size(words.numel(), 32)
     lookup = (words, parents, embedding, len(embedding), unknown)
     _advance_cells[(triton.cdiv(rows, height), triton.cdiv(width, UNITS.value))](
-        *(*lookup, state, cell, inputs, inputs_bias, recurrent, next_state, next_cell, rows),
-        *(
-            embedding.shape[1],
-            width,
-            state.shape[2],
-            height,
-            128 // state.element_size(),
-            dot_precision(state),
-        ),
-        num_stages=2,
-    )
+        *lookup, state, cell, inputs, inputs_bias, recurrent, next_state, next_cell, rows,
+        EMBEDDING=embedding.shape[1], HIDDEN=width, STATE=state.shape[2], BLOCK_ROWS=height,
+        BLOCK=128 // state.element_size(), PRECISION=dot_precision(state), num_stages=2,
+    )  # fmt: skip
     _attend_and_read[(rows,)](
-        *(
-            *lookup,
-            next_state,
-            values,
-            keys,
-            source_lengths,
-            query,
-            query_bias,
-            score,
-            coverage_weight,
-            coverage,
-        ),
-        *(readout, readout_bias, gate, gate_bias, next_coverage, attention, hidden, gate_logit),
-        *(words.shape[1], values.shape[2], embedding.shape[1], tile_size(embedding.shape[1])),
-        *(len(readout), tile_size(len(readout)), sigmoid_readout),
-        **decoder_sizes(values, keys, query),
-    )
+        *lookup, next_state, values, keys, source_lengths, query, query_bias, score, coverage_weight,
+        coverage, readout, readout_bias, gate, gate_bias, next_coverage, attention, hidden, gate_logit,
+        words.shape[1], values.shape[2],
+        EMBEDDING=embedding.shape[1], BLOCK_EMBEDDING=tile_size(embedding.shape[1]), OUTPUT=len(readout),
+        BLOCK_OUTPUT=tile_size(len(readout)), SIGMOID=sigmoid_readout, **decoder_sizes(values, keys, query),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -127,18 +109,8 @@ def _advance_cells(
     word, parent = tl.load(words + rows, inside, other=0), tl.load(parents + rows, inside, other=0)
     word = tl.where(word < vocabulary, word, unknown)
     zeros = tl.zeros([BLOCK_ROWS, UNITS], tl.float32)
-    gates = _add_products(
-        (zeros, zeros, zeros, zeros),
-        embedding,
-        word,
-        inside,
-        inputs,
-        units,
-        EMBEDDING,
-        HIDDEN,
-        BLOCK,
-        PRECISION,
-    )
+    gates = (zeros, zeros, zeros, zeros)
+    gates = _add_products(gates, embedding, word, inside, inputs, units, EMBEDDING, HIDDEN, BLOCK, PRECISION)
     gates = _add_products(gates, state, parent, inside, recurrent, units, STATE, HIDDEN, BLOCK, PRECISION)
     gates = add_gates(gates, load_gates(inputs_bias + units[None, :], (units < HIDDEN)[None, :], HIDDEN))
     hidden, new_cell, _ = lstm_cell(gates, load_tile(cell, parent, inside, units, HIDDEN))  # eq. 11

@@ -7,9 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import dot_precision, tile_size
-
-_LOG2_E = tl.constexpr(1.4426950408889634)
+from fastdims_kernels.common import LOG2_E, dot_precision, tile_size
 
 
 def attend(qkv: Tensor, lengths: Tensor | None, output: Tensor, log_sums: Tensor) -> None:
@@ -89,7 +87,7 @@ def _attend(
         others = first + tl.arange(0, TILE)
         key = _load(qkv + SIZE, others, length, 3 * SIZE, HEAD, WIDTH)
         value = _load(qkv + 2 * SIZE, others, length, 3 * SIZE, HEAD, WIDTH)
-        scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (SCALE * _LOG2_E)
+        scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (SCALE * LOG2_E)
         scores = tl.where((others < length)[None, :], scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -135,7 +133,7 @@ def _attend_backward(
         query, upstream, expected, log_sum = _query_side(
             d_output, qkv, output, log_sums, first + tl.arange(0, TILE), length, SIZE, HEAD, WIDTH
         )
-        scores = tl.dot(key, tl.trans(query), input_precision=PRECISION) * (SCALE * _LOG2_E)
+        scores = tl.dot(key, tl.trans(query), input_precision=PRECISION) * (SCALE * LOG2_E)
         weights = tl.where((own < length)[:, None], tl.exp2(scores - log_sum[None, :]), 0.0)
         d_value = tl.dot(weights.to(key.dtype), upstream, d_value, input_precision=PRECISION)
         d_weights = tl.dot(value, tl.trans(upstream), input_precision=PRECISION)
@@ -152,7 +150,7 @@ def _attend_backward(
         others = first + tl.arange(0, TILE)
         key = _load(qkv + SIZE, others, length, 3 * SIZE, HEAD, WIDTH)
         value = _load(qkv + 2 * SIZE, others, length, 3 * SIZE, HEAD, WIDTH)
-        scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (SCALE * _LOG2_E)
+        scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * (SCALE * LOG2_E)
         weights = tl.where((others < length)[None, :], tl.exp2(scores - log_sum[:, None]), 0.0)
         d_weights = tl.dot(upstream, tl.trans(value), input_precision=PRECISION)
         d_scores = weights * (d_weights - expected[:, None])

@@ -28,19 +28,10 @@ def step(
 ) -> None:
     """An empty `momentum` means Adagrad."""
     _update[(triton.cdiv(len(master), BLOCK.value),)](
-        *(gradient, master, squares, momentum if len(momentum) else None, working, steps, learning_rate),
-        *(
-            len(master),
-            clip_value,
-            weight_decay,
-            1 - beta1,
-            1 - beta2,
-            math.log(beta1),
-            math.log(beta2),
-            epsilon,
-        ),
-        num_warps=8,
-    )
+        gradient, master, squares, momentum if len(momentum) else None, working, steps, learning_rate,
+        len(master), clip_value, weight_decay, 1 - beta1, 1 - beta2, math.log(beta1), math.log(beta2),
+        epsilon, num_warps=8,
+    )  # fmt: skip
 
 
 @triton.jit

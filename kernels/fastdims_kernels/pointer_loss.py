@@ -5,12 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import (
+    LOG2_E,
     PROGRAMS_TO_FILL_GPU,
     launcher,
     load_tile,
     store_tile,
 )
-from fastdims_kernels.pointer_mixture import FLOOR, LOG2_E, NEVER, log_sigmoid, mix
+from fastdims_kernels.pointer_mixture import FLOOR, NEVER, log_sigmoid, mix
 from fastdims_kernels.pointer_rows import choose_tiles, pack
 
 _MOST_SPLITS = 64

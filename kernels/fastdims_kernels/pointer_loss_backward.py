@@ -6,12 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import (
+    LOG2_E,
     launcher,
     load_tile,
     sigmoid,
     store_tile,
 )
-from fastdims_kernels.pointer_mixture import LOG2_E, NEVER
+from fastdims_kernels.pointer_mixture import NEVER
 from fastdims_kernels.pointer_rows import choose_tiles, pack
 
 

@@ -5,7 +5,6 @@ import triton.language as tl
 
 from fastdims_kernels.common import load_tile
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 NEVER = tl.constexpr(float("-inf"))
 FLOOR = tl.constexpr(-1e38)
 """The start of a running maximum: finite, so that subtracting it from -inf gives no NaN."""

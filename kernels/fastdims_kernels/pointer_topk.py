@@ -47,21 +47,11 @@ def topk(
         *(width, tile_size(width, 32 if exact else 64), height, dot_precision(hidden)),
     )
     _choose_words[(rows,)](
-        *(hidden, weight, bias, gate_logit, attention, source_ids, banned if bans else None, peaks, totals),
-        *(
-            log_probs,
-            ids,
-            hidden.shape[1],
-            source_ids.shape[1],
-            vocabulary,
-            bans,
-            k,
-            width,
-            tile_size(width, 64),
-        ),
-        *(triton.next_power_of_2(groups), triton.next_power_of_2(k)),
-        maxnreg=ALL_REGISTERS,
-    )
+        hidden, weight, bias, gate_logit, attention, source_ids, banned if bans else None, peaks, totals,
+        log_probs, ids, hidden.shape[1], source_ids.shape[1], vocabulary, bans, k,
+        WIDTH=width, BLOCK_WIDTH=tile_size(width, 64), BLOCK_GROUPS=triton.next_power_of_2(groups),
+        BLOCK_K=triton.next_power_of_2(k), maxnreg=ALL_REGISTERS,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["total_rows"])

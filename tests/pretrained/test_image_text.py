@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from fastdims.data.images import to_image
 from fastdims.errors import InputError
+from fastdims.images import to_image
 from fastdims.pretrained.image_text import ImageTextModel, is_image_text
 from tests.pretrained.tiny import as_frames, scene
 

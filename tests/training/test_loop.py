@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 from fastdims import Summarizer
@@ -205,20 +206,22 @@ def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("valid_cover", "trust"), [(0, 1.0), (9, 0.0)])
+@pytest.mark.parametrize(("valid_cover", "trust"), [(0, 1.0), (1, 0.0)])
 def test_the_learned_cover_score_counts_only_if_it_helps_in_validation(tmp_path, valid_cover, trust):
     pytest.importorskip("transformers")
     from tests.pretrained.tiny import prose, save_image_text
 
     save_image_text(tmp_path / "siglip")
-    rows = [row | {"content": prose(2, seed), "cover": None} for seed, row in enumerate(video_rows())]
+    for colour in ("red", "blue"):
+        Image.new("RGB", (16, 16), colour).save(tmp_path / f"{colour}.png")
+    row = {"content": prose(2), "frames": ["red.png", "blue.png"]}  # one article, so the match is no help
     data, valid = (
-        write_rows(tmp_path / f"{name}.jsonl", [row | {"cover_index": cover} for row in rows])
+        write_rows(tmp_path / f"{name}.jsonl", [row | {"cover_index": cover}] * 64)
         for name, cover in (("train", 0), ("valid", valid_cover))
     )
-    changes = {"backbone": str(tmp_path / "siglip"), "summary": False, "epochs": 8, "learning_rate": 0.02}
-    loop.train(data, valid, tmp_path / "model", TINY | PIXELS | changes | {"keep": 8}, device="cpu")
-    assert load_file(tmp_path / "model/checkpoints/epoch-008.safetensors")["selector.match.trust"] == trust
+    changes = {"backbone": str(tmp_path / "siglip"), "summary": False, "dropout": 0, "learning_rate": 0.02}
+    loop.train(data, valid, tmp_path / "model", TINY | PIXELS | changes | {"epochs": 1}, device="cpu")
+    assert load_file(tmp_path / "model/model.safetensors")["selector.match.trust"] == trust
 
 
 def test_with_no_labels_the_cover_head_is_left_out(tmp_path):

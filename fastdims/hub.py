@@ -1,0 +1,21 @@
+"""Finds a model, in a folder or on the Hugging Face Hub."""
+
+from pathlib import Path
+
+from fastdims.errors import InputError
+
+
+def model_folder(folder_or_hub_id: Path | str, files: list[str] | None = None) -> Path:
+    """From the hub, fetches `files` or else all."""
+    if (path := Path(folder_or_hub_id).expanduser()).exists():
+        return path
+    name = str(folder_or_hub_id)
+    owner, _, model = name.partition("/")
+    if not (owner and model) or "/" in model or Path(owner).exists():
+        raise InputError(f"{name}: no such model folder")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=files))
+    except Exception as error:  # the hub and its HTTP client each raise their own
+        raise InputError(f"{name}: no such model folder, and the hub gave {type(error).__name__}") from error
