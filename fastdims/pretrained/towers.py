@@ -48,6 +48,10 @@ class TransformersTowers(Towers):
         self.processor = transformers.AutoImageProcessor.from_pretrained(name)
         config = self.model.config
         self.reader = Reader.of(name, config.model_type, self.tokenizer)
+        if config.model_type.startswith("siglip"):
+            # SigLIP 2 was trained on lower case, and its tokenizer as published leaves capitals as they are.
+            cased = self.reader.tokenize
+            self.reader.tokenize = lambda text: cased(text.lower())
         self.context = config.text_config.max_position_embeddings
         self.text_limit = self.context - self.tokenizer.num_special_tokens_to_add()
         self.image_side = config.vision_config.image_size
@@ -65,9 +69,8 @@ class TransformersTowers(Towers):
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         if self.model.config.model_type.startswith("siglip"):
             # It was trained on unmasked padding, and is pooled at its end.
-            encoded = self.tokenizer(
-                texts, padding="max_length", max_length=self.context, return_tensors="pt"
-            )
+            options = {"padding": "max_length", "max_length": self.context, "return_tensors": "pt"}
+            encoded = self.tokenizer([text.lower() for text in texts], **options)
             encoded.pop("attention_mask", None)
         else:
             encoded = self.tokenizer(texts, padding=True, return_tensors="pt")

@@ -33,6 +33,12 @@ def test_embeddings_are_those_of_transformers(kind, request):
     assert model.encode_images(FRAMES[:2]).tokens.shape == (2, 49, 32)  # from 8 x 8
 
 
+def test_siglip_reads_capitals_as_the_lower_case_that_it_was_trained_on(siglip):
+    model = ImageTextModel(siglip, "cpu")
+    model.reader.check("The Red Boat")
+    assert model.embed_texts(["The Red Boat"]).equal(model.embed_texts(["the red boat"]))
+
+
 def test_embeddings_are_those_of_open_clip_though_the_padding_is_left_out(resnet_clip):
     import open_clip
 

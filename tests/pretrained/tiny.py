@@ -23,10 +23,11 @@ def prose(sentences, seed=0):
     return " ".join(f"The {' '.join(random.choice(WORDS[10:], 5))}." for _ in range(sentences))
 
 
-def _save_tokenizer(folder):
+def _save_tokenizer(folder, cased=False):
     vocabulary = {word: place for place, word in enumerate([*SPECIAL.values(), *WORDS])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
-    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    tokenizer.normalizer = None if cased else normalizers.Lowercase()
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     marks = [("<s>", 0), ("</s>", 2)]
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A </s>", special_tokens=marks)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **SPECIAL).save_pretrained(folder)
@@ -61,7 +62,7 @@ def save_image_text(folder, kind="Siglip"):
     square = {"height": 32, "width": 32}
     sizes = {"size": square} if kind == "Siglip" else {"size": {"shortest_edge": 32}, "crop_size": square}
     getattr(transformers, f"{kind}ImageProcessor")(**sizes).save_pretrained(folder)
-    _save_tokenizer(folder)
+    _save_tokenizer(folder, cased=kind == "Siglip")  # as SigLIP 2's is
     return str(folder)
 
 
