@@ -155,7 +155,9 @@ def decode_videos(
         sampler = EveryNth(settings.step, settings.count, settings.tolerance)
     sampler, own = (with_neighbours(sampler), slice(1, None, 3)) if inspect else (sampler, slice(None))
     size, preview = (settings.height, settings.width), SIDE if inspect else None
-    decoded = read_many(((file, sampler) for file in files), size=size, device=device, preview=preview)
+    keep = own if inspect and len(files) == 1 else None  # one of them is about to be read as the cover
+    jobs = ((file, sampler) for file in files)
+    decoded = read_many(jobs, size=size, device=device, preview=preview, keep=keep)
     for file, frames in zip(files, decoded, strict=True):
         if isinstance(frames, InputError):
             yield file, frames

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from fastdims.errors import InputError
-from fastdims.video import cuda
+from fastdims.video import cuda, kept
 from fastdims.video.container import Source
 from fastdims.video.convert import CpuCanvas, Normalize, Output
 from fastdims.video.index import FrameIndex, index_frames, reindex_frames
@@ -64,6 +64,7 @@ class Options(TypedDict, total=False):
     dtype: torch.dtype | None
     normalize: Normalize | None
     preview: int | None
+    keep: slice | None
     stream: int | None
     decoder: Engine
 
@@ -86,6 +87,7 @@ def read_frames(
     dtype: torch.dtype | None = None,
     normalize: Normalize | None = None,
     preview: int | None = None,
+    keep: slice | None = None,
     stream: int | None = None,
     decoder: Engine = "auto",
     threads: int | None = None,
@@ -96,6 +98,7 @@ def read_frames(
     the first frame as shown. The picture is stretched to it, or with `crop` keeps its shape and loses its
     edges. The data is uint8; or with a floating `dtype` runs from 0 to 1, before `normalize=(mean, std)`.
     `preview` asks for the frames again, as uint8 in their own shape with a short side no longer than it.
+    `keep` picks rows whose decoded frames stay in memory, so that reading them again decodes nothing.
     """
     device, dtype = _resolve(device), dtype or (torch.float32 if normalize else torch.uint8)
     _check_options(size, device, dtype, normalize, decoder, threads)
@@ -115,7 +118,7 @@ def read_frames(
             outputs.append(Output(small, True, device, torch.uint8, None))
         most = _MAX_THREADS_TO_720P if 0 < index.packets.pixels <= 1280 * 720 else _MAX_THREADS
         data, *previews = _decode(
-            index, chosen, outputs, decoder, threads or min(torch.get_num_threads(), most)
+            index, chosen, outputs, decoder, threads or min(torch.get_num_threads(), most), keep
         )
         return Frames(data, chosen, index.timeline.seconds[chosen].tolist(), *previews)
 
@@ -224,7 +227,12 @@ def _choose(index: FrameIndex, indices: Choice) -> list[int]:
 
 
 def _decode(
-    index: FrameIndex, chosen: list[int], outputs: list[Output], decoder: Engine, threads: int
+    index: FrameIndex,
+    chosen: list[int],
+    outputs: list[Output],
+    decoder: Engine,
+    threads: int,
+    keep: slice | None,
 ) -> list[torch.Tensor]:
     source, device = index.packets.source, outputs[0].device
     for output in outputs:
@@ -243,12 +251,25 @@ def _decode(
         for canvas in canvases:
             canvas.draw(rows[place], frame, pixel_aspect)
 
+    if rows and rows.keys() <= (known := kept.find(index)).keys():
+        for place in rows:
+            draw(place, *known[place])
+        return [canvas.finish() for canvas in canvases]
     if fused and (decoder == "nvdec" or (decoder == "auto" and _repays_nvdec(index, chosen, threads))):
         # Software is the judge of a file that NVDEC fails on.
         with suppress(av.FFmpegError, InputError, WrongIndexError), torch.cuda.device(device):
             decode_frames(index, rows, draw, 1, cuda.nvdec(device))
             return [canvas.finish() for canvas in canvases]
-    decode_frames(index, rows, draw, threads)
+    wanted, pictures = set(chosen[keep] if keep and kept.fits(index, chosen[keep]) else ()), kept.Pictures()
+
+    def draw_and_keep(place: int, frame: av.VideoFrame, pixel_aspect: float) -> None:
+        draw(place, frame, pixel_aspect)
+        if place in wanted:
+            pictures[place] = frame, pixel_aspect
+
+    decode_frames(index, rows, draw_and_keep, threads)
+    if keep:
+        kept.store(index, pictures)
     return [canvas.finish() for canvas in canvases]
 
 
