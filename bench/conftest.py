@@ -9,6 +9,7 @@ from bench.workloads import WORKLOADS
 from fastdims.model.graphs import default_precision
 
 SECONDS_A_CASE = 1.5
+WARM_UP_SECONDS = 0.5
 
 
 def pytest_runtest_setup(item):
@@ -78,6 +79,8 @@ def measure(benchmark, request, device, dtype, tiny, ceilings):
         if device.type == "cuda":
             measuring.waited(job, device, 2)
         once = measuring.seconds(job, device)
+        if not tiny:  # a short job's first hundred calls are slower, while the allocator settles
+            measuring.waited(job, device, int(WARM_UP_SECONDS / once))
         calls = 1 if tiny or once > 2e-3 else 10  # so that waiting for a GPU is not what is timed
         rounds = 1 if tiny else max(3, min(50, int(SECONDS_A_CASE / once / calls)))
         benchmark.pedantic(measuring.waited, (job, device, calls), rounds=rounds)
