@@ -40,9 +40,10 @@ class SummaryDecoder(nn.Module):
 
     def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
-        *_, attention = pointer = self._teach(encoding, batch)
+        hidden, gate_logit, attention = self._teach(encoding, batch)
         options = {"ignore_index": PAD, "reduction": "sum", "label_smoothing": self.config.label_smoothing}
-        loss = self.generator.loss(*pointer, batch.source, batch.target, **options)  # eq. 18
+        # eq. 18
+        loss = self.generator.loss(hidden, gate_logit, attention, batch.source, batch.target, **options)
         if self.coverage is not None:
             loss = loss + self.config.coverage_weight * coverage_loss(attention).sum()
         return loss
