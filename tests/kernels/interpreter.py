@@ -10,6 +10,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 
 def install():
     _allow_run_time_loop_bounds()
+    _multiply_alike_on_every_cpu()
     _compute_bfloat16_as_numbers()
     _refuse_access_outside_tensors()
 
@@ -25,6 +26,15 @@ def _allow_run_time_loop_bounds():
     def _(original, tensor, scope):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _multiply_alike_on_every_cpu():
+    """numpy's fp32 products sum in an order that depends on the CPU, and so would the tests' results."""
+
+    @_wrap(InterpreterBuilder, "create_dot")
+    def _(original, builder, left, right, total, *_):
+        exact = left.data.astype(np.float64) @ right.data.astype(np.float64) + total.data
+        return TensorHandle(exact.astype(total.data.dtype), total.dtype.scalar)
 
 
 def _compute_bfloat16_as_numbers():

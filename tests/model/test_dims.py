@@ -27,6 +27,10 @@ def skip_repeats(variant, backend):
 def test_loss_and_every_gradient(variant, backend, device):
     skip_repeats(variant, backend)
     (model, textbook), batch = twins(variant, device), mixed_batch(device)
+    if variant == "coverage":  # attention must move, or one rounding flips the coverage loss's minimum
+        model.decoder.score.data *= 3
+        model.decoder.query.weight.data *= 3
+        textbook.load_state_dict(model.state_dict())
     actual, expected = model(batch).total, textbook(in_float64(batch))
     assert_near(actual, expected, torch.float32)
     (actual + expected).backward()
