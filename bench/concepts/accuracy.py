@@ -9,6 +9,7 @@ import torch
 
 from bench.concepts.common import cached, cached_pairs, parser, print_table, shown_videos
 from fastdims.concepts import ConceptConfig
+from fastdims.concepts.config import PLAIN
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Examples, Pairs, take
 from fastdims.concepts.training import fit_matcher, tune_encoder
@@ -16,7 +17,6 @@ from fastdims.distributed import pick_device
 from fastdims.pretrained.image_text import ImageTextModel
 
 untuned = cache(ImageTextModel)
-PLAIN = {"views": False, "discount": 0.0}
 
 
 def features(options, config):

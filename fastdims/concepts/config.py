@@ -7,6 +7,8 @@ from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
 from fastdims.settings import one_of, require, within
 
 FRAMES_PER_SEGMENT = 3
+PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}
+"""Frames and cosines as they come: in the paper, with no training, and in models of format 1."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +55,7 @@ class ConceptConfig:
     def paper(cls, **changes: Any) -> Self:
         as_printed: dict[str, Any] = {
             "encoder": "hf-hub:timm/resnet50_clip.openai",
-            "views": False,
             "residual": False,
-            "discount": 0.0,
             "tune_epochs": 1,
             "tune_learning_rate": 5e-6,
             "batch_size": 20,
@@ -63,4 +63,4 @@ class ConceptConfig:
             "learning_rate": 3e-4,
             "logit_scale": 1 / 0.07,  # where CLIP's own training starts
         }
-        return cls(**as_printed | changes)
+        return cls(**PLAIN | as_printed | changes)

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fastdims.concepts.config import FRAMES_PER_SEGMENT, ConceptConfig
+from fastdims.concepts.config import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
 from fastdims.concepts.dataset import Video
 from fastdims.concepts.features import Examples, encode_segments, encode_sentences
 from fastdims.concepts.pooling import Matcher
@@ -20,7 +20,6 @@ from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
 from fastdims.pretrained.image_text import Encoded, ImageTextModel
 
 FORMAT_VERSION = 2
-_PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}  # as pretrained models come, and as format 1 was
 
 
 class Concept(NamedTuple):
@@ -46,7 +45,7 @@ class ConceptModel:
         device: torch.device | str | None = None,
     ) -> Self:
         """Matches the user's own concepts with a pretrained model as it comes."""
-        config = ConceptConfig(encoder, pooling="pretrained", **_PLAIN)
+        config = ConceptConfig(encoder, pooling="pretrained", **PLAIN)
         model = cls(config, ImageTextModel(encoder, device), Matcher(config, (0, 0, 0)))
         model.set_concepts(concepts)
         return model
@@ -58,7 +57,7 @@ class ConceptModel:
         if header.get("kind") != "concepts":
             raise InputError(f"{folder}: not a model made by `fastdims concepts train`")
         with reading(folder):
-            config = ConceptConfig(**_PLAIN | header["config"])
+            config = ConceptConfig(**PLAIN | header["config"])
             weights = load_file(folder / "model.safetensors")
             encoder = ImageTextModel(config.encoder, device)
             model = cls(config, encoder, Matcher(config, tuple(header["sizes"])).to(encoder.device).eval())
