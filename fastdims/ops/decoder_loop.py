@@ -44,7 +44,12 @@ class _Group(NamedTuple):
     """How many of the rows take each step."""
     places: Tensor
     """Of each packed step, among the B * T."""
+    padding: Tensor | None
+    """[places, 1]: the steps past a row's length, where they are not left out."""
     memory: Memory
+
+    def cleared(self, packed: Tensor) -> Tensor:
+        return packed if self.padding is None else packed.masked_fill_(self.padding, 0)
 
     def pack(self, field: Tensor) -> Tensor:
         return field.flatten(0, 1).index_select(0, self.places).to(self.memory.keys.dtype)
@@ -65,18 +70,15 @@ def _groups(lengths: Tensor, steps: int, memory: Memory) -> Iterator[_Group]:
     size = max(8, _KEYS_IN_CACHE // max(1, memory.keys.shape[2:].numel()) if lengths.is_cpu else len(lengths))
     for rows in lengths.argsort(descending=True, stable=True).split(size):
         places, running = rows * steps + times, [len(rows)] * steps
+        taken, padding = times < lengths[rows], None
         if lengths.is_cpu:
-            taken = times < lengths[rows]
             places, running = places[taken], [n for n in taken.sum(1).tolist() if n]
+        else:
+            padding = ~taken.reshape(-1, 1)
         if places.numel():
             values, keys, source_lengths = (tensor.index_select(0, rows) for tensor in memory)
-            yield _Group(
-                rows, running, places.flatten(), Memory(values.to(exact), keys.to(exact), source_lengths)
-            )
-
-
-def _padding(group: _Group, lengths: Tensor, steps: int) -> Tensor:
-    return (group.places % steps >= lengths[group.places // steps])[:, None]
+            own = Memory(values.to(exact), keys.to(exact), source_lengths)
+            yield _Group(rows, running, places.flatten(), padding, own)
 
 
 def forward(
@@ -112,9 +114,8 @@ def forward(
             now.attention.copy_(attention.squeeze(1))
             if weights.coverage is not None:
                 coverage = now.coverage.copy_(coverage) + now.attention
-        padding = _padding(group, lengths, steps)
         for packed, field in zip(part, trace, strict=True):
-            group.unpack(packed if lengths.is_cpu else packed.masked_fill_(padding, 0), field)
+            group.unpack(group.cleared(packed), field)
 
 
 def backward(
@@ -135,8 +136,7 @@ def backward(
     for field in (gradients.gates, gradients.queries, gradients.initial, gradients.keys):
         field.zero_()
     for group in _groups(lengths, steps, memory):
-        padding = _padding(group, lengths, steps)
-        upstream = [group.pack(d).masked_fill_(padding, 0) for d in (d_states, d_attention)]
+        upstream = [group.cleared(group.pack(d)) for d in (d_states, d_attention)]
         d = _group_backward(group, recurrent, weights, Trace._make(map(group.pack, trace)), *upstream)
         group.unpack(d.gates, gradients.gates)
         group.unpack(d.queries, gradients.queries)
