@@ -16,7 +16,7 @@ from statistics import median
 from bench.video.clips import repeated
 from fastdims import Summarizer
 from fastdims.data.manifest import Row, read_manifest
-from fastdims.files import json_line
+from fastdims.io.files import json_line
 from fastdims.memory import tune_memory
 
 COPIES = 8

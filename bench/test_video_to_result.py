@@ -10,11 +10,11 @@ from bench.baseline import search
 from bench.video.clips import CLIPS, Clip
 from bench.workloads import filled, twins
 from fastdims import Summarizer, presets
-from fastdims.data.backbone import TimmBackbone
+from fastdims.backbones.backbone import TimmBackbone
 from fastdims.data.vocabulary import SPECIAL, Texts, Vocabulary
-from fastdims.folder import WEIGHTS, ModelFolder
 from fastdims.model.batch import Batch
-from fastdims.text import split_words
+from fastdims.store.folder import WEIGHTS, ModelFolder
+from fastdims.text.words import split_words
 from fastdims.video import Evenly, EveryNth, read_frames
 
 cv2 = pytest.importorskip("cv2")

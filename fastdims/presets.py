@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from fastdims.errors import InputError
-from fastdims.files import read_text
+from fastdims.io.text import read_text
 from fastdims.model.config import DIMSConfig
 from fastdims.settings import OptimizerSettings, SearchSettings, within
 

@@ -7,6 +7,9 @@ from typing import Any, Literal, Self
 
 from fastdims.errors import InputError
 
+DEFAULT_IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_SUMMARIZER = "facebook/bart-large-cnn"
+
 
 @dataclass(frozen=True)
 class SearchSettings:

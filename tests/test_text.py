@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from fastdims.data.vocabulary import SPECIAL, Texts, Vocabulary
 from fastdims.model.config import EOS, PAD, UNK
 from fastdims.presets import TextSettings
-from fastdims.text import Article, clean, split_sentences, split_title, split_words
+from fastdims.text.words import Article, clean, split_sentences, split_title, split_words
 
 
 @pytest.mark.parametrize(

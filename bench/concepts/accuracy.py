@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from bench.concepts.common import cached, cached_pairs, parser, print_table, shown_videos
+from fastdims.backbones.image_text import ImageTextModel
 from fastdims.concepts import ConceptConfig
 from fastdims.concepts.config import PLAIN
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Examples, Pairs, take
 from fastdims.concepts.training import fit_matcher, tune_encoder
-from fastdims.distributed import pick_device
-from fastdims.pretrained.image_text import ImageTextModel
+from fastdims.runtime.device import pick_device
 
 untuned = cache(ImageTextModel)
 

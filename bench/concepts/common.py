@@ -7,10 +7,10 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from fastdims.backbones.image_text import Encoded
 from fastdims.concepts import read_dataset
 from fastdims.concepts.features import Examples, Pairs
-from fastdims.files import atomic, write_json
-from fastdims.pretrained.image_text import Encoded
+from fastdims.io.files import atomic, write_json
 
 
 def parser(description):

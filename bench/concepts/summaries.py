@@ -10,9 +10,9 @@ from bench.concepts.common import cached, parser, print_table, shown_videos
 from fastdims.concepts import ConceptConfig, ConceptModel, fine_tune
 from fastdims.concepts.evaluation import condition_prompts, rouge_report
 from fastdims.concepts.training import fit_matcher
-from fastdims.metrics import ROUGE_TYPES
-from fastdims.pretrained import DEFAULT_SUMMARIZER
-from fastdims.pretrained.seq2seq import Decoding, TextSummarizer
+from fastdims.settings import DEFAULT_SUMMARIZER
+from fastdims.training.metrics import ROUGE_TYPES
+from fastdims.writers.pretrained import Decoding, TextSummarizer
 
 HELD_OUT = 100
 CHUNK = 50

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import typer
 
-from fastdims.cli import concepts, corpus, models, summarize
+from fastdims.cli import concepts, corpus, doctor, models, summarize
 from fastdims.errors import InputError
 from fastdims.memory import tune_memory
-from fastdims.progress import log
+from fastdims.runtime.progress import log
 
 app = typer.Typer(
     help="A summary and a cover frame from a news article and its video.",
@@ -28,7 +28,7 @@ for command in (
     models.train,
     models.evaluate,
     models.ablate,
-    models.doctor,
+    doctor.doctor,
 ):
     app.command()(command)
 app.add_typer(concepts.app, name="concepts")

@@ -10,8 +10,8 @@ from typer import Argument, Option, Typer
 from fastdims.cli import options
 from fastdims.cli.summarize import print_result
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
-from fastdims.progress import log
+from fastdims.runtime.progress import log
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
 
 if TYPE_CHECKING:
     from fastdims.concepts import ConceptSummarizer
@@ -59,8 +59,8 @@ def train(
     """Learn to name what a segment shows, and optionally fine-tune a summariser."""
     from fastdims import concepts
     from fastdims.concepts.summarizer import SUMMARIZER_FOLDER
-    from fastdims.pretrained.seq2seq import TextSummarizer
     from fastdims.training.checkpoints import check_free
+    from fastdims.writers.pretrained import TextSummarizer
 
     if preset not in (None, "default", "paper"):
         raise InputError(f"the preset must be default or paper, not {preset!r}")
@@ -160,7 +160,7 @@ def summarize(
     if not video.is_file():
         raise InputError(f"{video}: no such file")
     from fastdims import concepts
-    from fastdims.concepts.segments import segments_option
+    from fastdims.io.segments import segments_option
 
     times = segments_option(segments, video_id or video.stem) if segments else None
     cues = concepts.read_transcript(transcript) if transcript else None
@@ -193,7 +193,7 @@ def _summarizer(
     model: Any, source: str | None, name: str | None, top: int | None, beams: int | None
 ) -> "ConceptSummarizer":
     from fastdims.concepts.summarizer import ConceptSummarizer, summarizer_of
-    from fastdims.pretrained.seq2seq import Decoding, TextSummarizer
+    from fastdims.writers.pretrained import Decoding, TextSummarizer
 
     name = name or (summarizer_of(source) if source else DEFAULT_SUMMARIZER)
     text_summarizer = TextSummarizer(name, model.encoder.device, Decoding(beams))

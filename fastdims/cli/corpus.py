@@ -42,8 +42,9 @@ def prepare(
     device: options.Device = None,
 ) -> None:
     """Split the text into words and encode the frames. Run it again to resume or update."""
-    from fastdims import distributed, presets
+    from fastdims import presets
     from fastdims.data.prepare import Recipe, prepare
+    from fastdims.runtime import distributed
 
     settings = presets.preset(preset or "default").change(options.changes(config, setting, backbone=backbone))
     frames = settings.frames if settings.model.sees_video else None

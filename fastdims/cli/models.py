@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Option
 
 from fastdims.cli import options
 
@@ -41,7 +41,7 @@ def train(
 ) -> None:
     """Train a model. Run the same command again to resume."""
     changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
-    from fastdims.distributed import process_group
+    from fastdims.runtime.distributed import process_group
     from fastdims.training.loop import train
 
     with process_group(device):
@@ -76,7 +76,7 @@ def evaluate(
 ) -> None:
     """Score a model's summaries and covers, beside the baselines."""
     changes, columns = options.changes(config, setting), options.column_names(column)
-    from fastdims.distributed import process_group, rank
+    from fastdims.runtime.distributed import process_group, rank
     from fastdims.training.evaluation import evaluate
 
     with process_group(device):
@@ -110,7 +110,7 @@ def ablate(
 ) -> None:
     """Train and score DIMS and the paper's four ablations."""
     changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
-    from fastdims.distributed import process_group, rank
+    from fastdims.runtime.distributed import process_group, rank
     from fastdims.training.ablation import ablate
 
     with process_group(device):
@@ -118,41 +118,6 @@ def ablate(
         report = ablate(data, valid, test, out, changes, preset=preset, columns=columns, device=device)
         if rank() == 0:
             _print(report, as_json)
-
-
-def doctor(device: options.Device = None) -> None:
-    """Say what runs here, and on a GPU check each kernel."""
-    import platform
-    from importlib import metadata
-
-    import torch
-
-    from fastdims.distributed import pick_device
-
-    chosen = pick_device(device)
-    print(f"{'python':<14}{platform.python_version()} on {platform.platform()}")
-    for package in ("fastdims", "torch", "triton", "av", "timm", "transformers"):
-        version = next((found.version for found in metadata.distributions(name=package)), "not installed")
-        print(f"{package:<14}{version}")
-    on_gpu = chosen.type == "cuda"
-    name = torch.cuda.get_device_name(chosen) if on_gpu else f"{torch.get_num_threads()} threads"
-    print(f"{'device':<14}{chosen} ({name})")
-    try:
-        from fastdims.video import decode_path
-
-        print(f"{'video':<14}{': '.join(decode_path())}")
-    except ImportError as error:
-        print(f"{'video':<14}cannot be read: {error}")
-    if not on_gpu:
-        print(f"{'kernels':<14}not checked: without a GPU every op takes its PyTorch path")
-        return
-    from fastdims.training.selfcheck import check_kernels
-
-    failed = False
-    for kernel, fault in check_kernels(chosen):
-        print(f"{'kernel':<14}{kernel}: {'ok' if fault is None else f'FAILED: {fault}'}")
-        failed |= fault is not None
-    raise Exit(int(failed))
 
 
 def _print(report: dict[str, Any], as_json: bool) -> None:

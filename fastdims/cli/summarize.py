@@ -8,11 +8,11 @@ from typer import Argument, Option
 
 from fastdims.cli import options
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
-from fastdims.progress import log
+from fastdims.runtime.progress import log
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
 
 if TYPE_CHECKING:
-    from fastdims.result import Result
+    from fastdims.summarizer.result import Result
 
 
 def summarize(
@@ -36,7 +36,7 @@ def summarize(
 ) -> None:
     """Write an article's summary and choose its video's cover. With no --model, pretrained models do it."""
     from fastdims.data.manifest import read_article
-    from fastdims.distributed import process_group, rank
+    from fastdims.runtime.distributed import process_group, rank
 
     changes, columns = options.changes(config, setting), options.column_names(column)
     if (article is None) == (batch is None) or (batch and (video or not out)):

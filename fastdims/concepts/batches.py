@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdims.backbones.loading import optional
 from fastdims.concepts.config import ConceptConfig
 from fastdims.concepts.features import Pairs
-from fastdims.pretrained.loading import optional
 
 
 def cluster(pairs: Pairs, config: ConceptConfig) -> Tensor:

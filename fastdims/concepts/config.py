@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.settings import one_of, require, within
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, one_of, require, within
 
 FRAMES_PER_SEGMENT = 3
 PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from fastdims.concepts.config import FRAMES_PER_SEGMENT
-from fastdims.concepts.segments import Segment, fields, parse_records, segment_of, steps_of
-from fastdims.concepts.transcripts import joined, read_subtitle_stream, read_transcript
 from fastdims.errors import InputError
-from fastdims.files import open_text, read_text
-from fastdims.progress import log
-from fastdims.text import clean
+from fastdims.io.segments import Segment, fields, parse_records, segment_of, steps_of
+from fastdims.io.text import open_text, read_text
+from fastdims.io.transcripts import joined, read_subtitle_stream, read_transcript
+from fastdims.runtime.progress import log
+from fastdims.text.words import clean
 
 MAX_CONCEPTS = 200_000
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")

@@ -13,8 +13,8 @@ from fastdims.concepts.features import encode_sentences
 from fastdims.concepts.model import Concept, ConceptModel
 from fastdims.concepts.summarizer import ConceptSummarizer, per_segment, prompt_of
 from fastdims.errors import InputError
-from fastdims.metrics import ROUGE_TYPES, bootstrap_interval, rouge
-from fastdims.progress import log
+from fastdims.runtime.progress import log
+from fastdims.training.metrics import ROUGE_TYPES, bootstrap_interval, rouge
 
 
 def evaluate_concepts(model: ConceptModel, videos: Sequence[Video]) -> dict[str, Any]:

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdims.backbones.image_text import Encoded, ImageTextModel
 from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import Video
-from fastdims.concepts.segments import Segment
+from fastdims.covers.quality import scaled_size
 from fastdims.errors import InputError
-from fastdims.images import open_image, read_image
-from fastdims.pretrained.covers import scaled_size
-from fastdims.pretrained.image_text import Encoded, ImageTextModel
-from fastdims.progress import track
+from fastdims.io.images import open_image, read_image
+from fastdims.io.segments import Segment
+from fastdims.runtime.progress import track
 
 
 class Pairs(NamedTuple):

@@ -7,14 +7,15 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from fastdims.backbones.loading import loading
 from fastdims.concepts.dataset import Video
 from fastdims.concepts.evaluation import unseen_concepts
 from fastdims.concepts.model import ConceptModel
 from fastdims.concepts.optimization import optimize, seeded
 from fastdims.concepts.summarizer import prompt_of
 from fastdims.errors import InputError
-from fastdims.pretrained.loading import autocast, loading
-from fastdims.pretrained.seq2seq import TextSummarizer
+from fastdims.runtime.device import autocast
+from fastdims.writers.pretrained import TextSummarizer
 
 _WITHOUT_CONCEPTS = 0.3  # the share of examples, so that the same weights can be scored fairly with none
 

@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fastdims.backbones.image_text import Encoded, ImageTextModel
 from fastdims.concepts.config import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
 from fastdims.concepts.dataset import Video
 from fastdims.concepts.features import Examples, encode_segments, encode_sentences
 from fastdims.concepts.pooling import Matcher
 from fastdims.errors import InputError
-from fastdims.files import atomic, read_versioned, reading, write_json
-from fastdims.hub import model_folder
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.pretrained.image_text import Encoded, ImageTextModel
+from fastdims.io.files import atomic, read_versioned, reading, write_json
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.store.hub import model_folder
 
 FORMAT_VERSION = 2
 

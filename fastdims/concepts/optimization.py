@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fastdims.errors import InputError
-from fastdims.progress import progress
+from fastdims.runtime.progress import progress
 
 Batch = TypeVar("Batch")
 

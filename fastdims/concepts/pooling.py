@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastdims.backbones.image_text import Encoded
 from fastdims.concepts.config import FRAMES_PER_SEGMENT, ConceptConfig
 from fastdims.concepts.features import take
 from fastdims.nn.hubness import Hubness
 from fastdims.ops.masks import length_mask
-from fastdims.pretrained.image_text import Encoded
 
 _DEVIATIONS = 3.0  # a wrong sentence must beat hundreds of others, so the tail of its cosines counts
 

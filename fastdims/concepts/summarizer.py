@@ -12,14 +12,15 @@ from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import as_prose
 from fastdims.concepts.features import middle_frames
 from fastdims.concepts.model import Concept, ConceptModel
-from fastdims.concepts.segments import Segment, detect_shots, segment_of
-from fastdims.concepts.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
+from fastdims.covers.matching import match_covers
 from fastdims.errors import InputError
-from fastdims.hub import model_folder
-from fastdims.pretrained import DEFAULT_SUMMARIZER
-from fastdims.pretrained.matching import match_covers
-from fastdims.pretrained.seq2seq import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
-from fastdims.result import Result
+from fastdims.io.segments import Segment, segment_of
+from fastdims.io.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
+from fastdims.settings import DEFAULT_SUMMARIZER
+from fastdims.store.hub import model_folder
+from fastdims.summarizer.result import Result
+from fastdims.video.shots import detect_shots
+from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
 
 _WANTED_CONCEPTS = 9  # about the steps of a recipe
 SUMMARIZER_FOLDER = "summarizer"

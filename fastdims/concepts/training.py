@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdims.backbones.image_text import ImageTextModel
 from fastdims.concepts.batches import cluster, draw_batches
 from fastdims.concepts.config import ConceptConfig
 from fastdims.concepts.dataset import Video
@@ -14,8 +15,7 @@ from fastdims.concepts.model import ConceptModel
 from fastdims.concepts.optimization import optimize, seeded
 from fastdims.concepts.pooling import Matcher, pretrained_embedding
 from fastdims.errors import InputError
-from fastdims.pretrained.image_text import ImageTextModel
-from fastdims.pretrained.loading import autocast, fastest_dtype
+from fastdims.runtime.device import autocast, fastest_dtype
 
 
 def train(

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.data.backbone import Backbone, ImageTextBackbone
+from fastdims.backbones.backbone import Backbone, ImageTextBackbone
+from fastdims.backbones.image_text import ImageTextModel
+from fastdims.covers.quality import SIDE, Looks, inspect_triples, with_neighbours
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
-from fastdims.images import read_image
+from fastdims.io.images import read_image
 from fastdims.presets import PRECOMPUTED, FrameSettings
-from fastdims.pretrained.covers import SIDE, Looks, inspect_triples, with_neighbours
-from fastdims.pretrained.image_text import ImageTextModel
 
 REMEMBERED_BYTES = 2**27
 """Rows often share images, so the features of the latest are kept."""

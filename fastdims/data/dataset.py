@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
-from fastdims.files import reading
+from fastdims.io.files import reading
 from fastdims.model.batch import Batch
 from fastdims.presets import Settings
-from fastdims.progress import log
+from fastdims.runtime.progress import log
 
 SORTED_BATCHES = 50
 """Rows are sorted by length within this many batches: little padding, and still a new mix every epoch."""

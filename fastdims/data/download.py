@@ -11,8 +11,8 @@ from fastdims.data.fetch import DeadLink, Fetcher, Limits
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import digest
 from fastdims.errors import InputError
-from fastdims.files import atomic, json_line, write_bytes
-from fastdims.progress import progress
+from fastdims.io.files import atomic, json_line, write_bytes
+from fastdims.runtime.progress import progress
 
 
 class Downloaded(NamedTuple):

@@ -10,7 +10,7 @@ import torch
 from fastdims.data.candidates import CandidateReader, Found, candidates_of, cosine, require, similarities
 from fastdims.data.manifest import Row
 from fastdims.errors import InputError
-from fastdims.files import write_bytes
+from fastdims.io.files import write_bytes
 
 
 def write_frame_shard(

@@ -8,11 +8,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims.data.tables import column_name, read_records
 from fastdims.errors import InputError
-from fastdims.files import read_text
-from fastdims.progress import log
-from fastdims.text import clean
+from fastdims.io.tables import column_name, read_records
+from fastdims.io.text import read_text
+from fastdims.runtime.progress import log
+from fastdims.text.words import clean
 
 MAX_ARTICLE = 1_000_000
 """In characters."""

@@ -8,15 +8,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastdims import distributed
 from fastdims.data import shards
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import Prepared, Shard, digest, file_state
 from fastdims.errors import InputError
-from fastdims.files import json_line, locked, write_bytes, write_json
+from fastdims.io.files import json_line, locked, write_bytes, write_json
 from fastdims.presets import PRECOMPUTED, FrameSettings, differences
-from fastdims.progress import progress
-from fastdims.text import TOKENIZER
+from fastdims.runtime import distributed
+from fastdims.runtime.device import pick_device
+from fastdims.runtime.progress import progress
+from fastdims.text.words import TOKENIZER
 
 SHARD_ROWS = 256
 """On average. A killed run loses no more than the shard that it was writing."""
@@ -130,14 +131,14 @@ class _Job:
             yield row
 
     def encode_frames(self, rank: int, processes: int) -> None:
-        from fastdims.data.backbone import load_backbone
+        from fastdims.backbones.backbone import load_backbone
+        from fastdims.backbones.image_text import is_image_text
         from fastdims.data.candidates import CandidateReader
         from fastdims.data.frame_shards import write_frame_shard
-        from fastdims.pretrained.image_text import is_image_text
 
         frames = self.frames
         assert frames
-        device, saved = distributed.pick_device(self.recipe.device), self.recipe.saved_backbone
+        device, saved = pick_device(self.recipe.device), self.recipe.saved_backbone
         reader = CandidateReader(
             frames, device, lambda: load_backbone(frames, device, saved), frames.train_backbone
         )

@@ -13,9 +13,9 @@ import safetensors.numpy
 from fastdims.data.manifest import BadRow, Row
 from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
-from fastdims.files import read_versioned, reading, write_bytes
+from fastdims.io.files import read_versioned, reading, write_bytes
 from fastdims.presets import FrameSettings
-from fastdims.text import TOKENIZER, split_title, split_words
+from fastdims.text.words import TOKENIZER, split_title, split_words
 
 FORMAT_VERSION = 1
 INDEX = "prepared.json"

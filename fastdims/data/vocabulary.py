@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastdims.files import reading, write_bytes
+from fastdims.io.files import reading, write_bytes
 from fastdims.model.config import BOS, EOS, PAD, UNK
 from fastdims.presets import TextSettings
 

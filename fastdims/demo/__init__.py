@@ -6,10 +6,10 @@ from statistics import mean
 from typing import NamedTuple
 
 from fastdims.demo.corpus import FRAMES_PER_SHOT, SPLITS, make_corpus
-from fastdims.files import write_bytes
+from fastdims.io.files import write_bytes
 from fastdims.presets import read_changes
-from fastdims.result import Result
 from fastdims.summarizer import Summarizer
+from fastdims.summarizer.result import Result
 from fastdims.training.loop import train
 
 SETTINGS = """\

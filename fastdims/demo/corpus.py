@@ -11,8 +11,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from fastdims.files import json_line, write_bytes
-from fastdims.progress import track
+from fastdims.io.files import json_line, write_bytes
+from fastdims.runtime.progress import track
 
 SPLITS = {"train": 800, "valid": 100, "test": 200}
 WIDTH, HEIGHT, FRAMES_PER_SHOT = 256, 144, 3

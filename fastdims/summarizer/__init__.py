@@ -9,9 +9,9 @@ from typing import Any, Protocol, Self, overload
 import torch
 
 from fastdims.data.manifest import Row, check_article
-from fastdims.distributed import pick_device
 from fastdims.errors import InputError
-from fastdims.result import Result
+from fastdims.runtime.device import pick_device
+from fastdims.summarizer.result import Result
 
 Video = str | os.PathLike | Sequence[str | os.PathLike] | None
 """A video file, a list of image files, a .npy file of features, or nothing."""
@@ -43,7 +43,7 @@ class Summarizer:
         cls, folder_or_hub_id: Path | str, device: torch.device | str | None = None, **settings: Any
     ) -> Self:
         """A trained DIMS model. `settings` may change the search, as in `beams=8`, and what it reads."""
-        from fastdims.folder import ModelFolder
+        from fastdims.store.folder import ModelFolder
         from fastdims.summarizer.trained import TrainedRoute
 
         return cls(

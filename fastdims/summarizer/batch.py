@@ -7,12 +7,12 @@ from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims import distributed
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import Prepared, digest, file_state
 from fastdims.errors import InputError
-from fastdims.files import atomic, json_line
-from fastdims.progress import log, progress
+from fastdims.io.files import atomic, json_line
+from fastdims.runtime import distributed
+from fastdims.runtime.progress import log, progress
 from fastdims.summarizer import Summarizer
 
 

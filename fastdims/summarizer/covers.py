@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastdims.covers.cover import Cover
+from fastdims.covers.quality import choose_covers, inspect_images
 from fastdims.data.candidates import Candidates, decode_videos, require
 from fastdims.data.manifest import Row
-from fastdims.images import open_image
+from fastdims.io.images import open_image
 from fastdims.presets import FrameSettings
-from fastdims.pretrained.covers import choose_covers, inspect_images
-from fastdims.result import Cover
 
 CANDIDATES_PER_COVER = 4
 

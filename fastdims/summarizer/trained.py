@@ -8,20 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.data.backbone import Backbone, load_backbone
+from fastdims.backbones.backbone import Backbone, load_backbone
 from fastdims.data.candidates import CandidateReader, Candidates, candidates_of, similarities
 from fastdims.data.manifest import Row
 from fastdims.data.shards import file_state
 from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
-from fastdims.folder import WEIGHTS, LoadedModel, ModelFolder
-from fastdims.images import to_image
+from fastdims.io.images import to_image
 from fastdims.model.batch import Batch
 from fastdims.model.config import PAD
 from fastdims.presets import FrameSettings
-from fastdims.result import Attention, Result
+from fastdims.store.folder import WEIGHTS, LoadedModel, ModelFolder
 from fastdims.summarizer.covers import CANDIDATES_PER_COVER, best_covers, clearest_covers
-from fastdims.text import Article
+from fastdims.summarizer.result import Attention, Result
+from fastdims.text.words import Article
 
 
 @dataclass

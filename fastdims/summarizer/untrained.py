@@ -5,14 +5,15 @@ from functools import cached_property
 
 import torch
 
+from fastdims.backbones.image_text import ImageTextModel
+from fastdims.covers.cover import Cover
+from fastdims.covers.matching import match_covers
 from fastdims.data.manifest import Row
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
-from fastdims.pretrained.image_text import ImageTextModel
-from fastdims.pretrained.matching import match_covers
-from fastdims.pretrained.seq2seq import TextSummarizer
-from fastdims.result import Cover, Result
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
 from fastdims.summarizer.covers import best_covers, pictures
+from fastdims.summarizer.result import Result
+from fastdims.writers.pretrained import TextSummarizer
 
 
 class UntrainedRoute:

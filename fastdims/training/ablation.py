@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastdims import distributed, presets
+from fastdims import presets
 from fastdims.errors import InputError
-from fastdims.progress import log
+from fastdims.runtime import distributed
+from fastdims.runtime.progress import log
 from fastdims.training.evaluation import evaluate
 from fastdims.training.loop import train
 

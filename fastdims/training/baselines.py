@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from fastdims.metrics import rouge_words
-from fastdims.text import split_sentences
+from fastdims.text.words import split_sentences
+from fastdims.training.metrics import rouge_words
 
 _MAX_SENTENCES = 500
 

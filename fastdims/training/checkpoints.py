@@ -8,9 +8,9 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor
 
-from fastdims import folder
 from fastdims.errors import InputError
-from fastdims.files import check_version, read_versioned, reading, write_bytes, write_json
+from fastdims.io.files import check_version, read_versioned, reading, write_bytes, write_json
+from fastdims.store import folder
 
 FORMAT_VERSION = 1
 RECORD, LAST = "training.json", "checkpoints/last.safetensors"

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from fastdims.data.backbone import Backbone
-from fastdims.folder import TUNED
+from fastdims.backbones.backbone import Backbone
 from fastdims.model.batch import Batch
 from fastdims.model.config import DIMSConfig
 from fastdims.model.dims import DIMS, Losses
+from fastdims.store.folder import TUNED
 
 
 class EndToEnd(DIMS):

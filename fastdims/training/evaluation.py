@@ -8,18 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from fastdims import distributed
 from fastdims.data.dataset import Dataset
 from fastdims.data.manifest import Row
 from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.errors import InputError
-from fastdims.files import json_line, write_bytes
-from fastdims.folder import LoadedModel, ModelFolder
-from fastdims.metrics import RECALL_AT, ROUGE_TYPES, bootstrap_interval, ranking, rouge
-from fastdims.progress import log, progress
-from fastdims.text import Article
+from fastdims.io.files import json_line, write_bytes
+from fastdims.runtime import distributed
+from fastdims.runtime.device import pick_device
+from fastdims.runtime.progress import log, progress
+from fastdims.store.folder import LoadedModel, ModelFolder
+from fastdims.text.words import Article
 from fastdims.training import baselines
 from fastdims.training.checkpoints import kept_checkpoints
+from fastdims.training.metrics import RECALL_AT, ROUGE_TYPES, bootstrap_interval, ranking, rouge
 
 SUMMARY_METRICS = [f"{level}_{kind}" for level in ("word", "character") for kind in ROUGE_TYPES]
 COVER_METRICS = ["map", *(f"recall@{k}" for k in RECALL_AT)]
@@ -67,7 +68,7 @@ def evaluate(
     device: str | None = None,
 ) -> dict[str, Any]:
     """Means and 95% intervals of each system. `checkpoints` averages the scores of the kept epochs."""
-    folder, chosen = ModelFolder.open(model).for_inference(settings or {}), distributed.pick_device(device)
+    folder, chosen = ModelFolder.open(model).for_inference(settings or {}), pick_device(device)
     if predictions and Path(predictions).resolve() == Path(data).resolve():
         raise InputError(f"{predictions}: the predictions would replace the data")
     files = kept_checkpoints(folder.path) if checkpoints else [None]

@@ -6,13 +6,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastdims import distributed, presets
+from fastdims import presets
 from fastdims.data.prepare import Recipe
 from fastdims.data.shards import digest, file_state
 from fastdims.errors import InputError
-from fastdims.files import locked
-from fastdims.folder import WEIGHTS, ModelFolder
-from fastdims.progress import log
+from fastdims.io.files import locked
+from fastdims.runtime import distributed
+from fastdims.runtime.device import pick_device
+from fastdims.runtime.progress import log
+from fastdims.store.folder import WEIGHTS, ModelFolder
 from fastdims.training.checkpoints import Checkpoints, check_free, finished_epochs
 from fastdims.training.plan import make_plan
 from fastdims.training.run import Run
@@ -46,7 +48,7 @@ def train(
     if not keep_finished:
         check_free(out, overwrite)
     writer_class = _writer_class() if tensorboard else None
-    chosen = distributed.pick_device(device)
+    chosen = pick_device(device)
     recipe = Recipe(None, columns=columns or {}, device=device)
     plan = make_plan(Path(data), Path(valid) if valid else None, out, base, settings or {}, start, recipe)
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fastdims.backbones.image_text import is_image_text
 from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
-from fastdims.folder import ModelFolder
 from fastdims.presets import PRECOMPUTED, FrameSettings, Settings, differences, flatten
-from fastdims.pretrained.image_text import is_image_text
-from fastdims.progress import log
+from fastdims.runtime.progress import log
+from fastdims.store.folder import ModelFolder
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastdims import distributed, presets
-from fastdims.data.backbone import load_backbone
+from fastdims import presets
+from fastdims.backbones.backbone import load_backbone
 from fastdims.data.dataset import Dataset
 from fastdims.data.shards import Prepared, digest
 from fastdims.errors import InputError
-from fastdims.folder import TUNED, LoadedModel, ModelFolder
 from fastdims.model.dims import DIMS
-from fastdims.progress import log, progress
+from fastdims.runtime import distributed
+from fastdims.runtime.progress import log, progress
 from fastdims.settings import OptimizerSettings
+from fastdims.store.folder import TUNED, LoadedModel, ModelFolder
 from fastdims.training.checkpoints import Checkpoints, Position, diverged
 from fastdims.training.end_to_end import EndToEnd
 from fastdims.training.evaluation import score_model

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, distributed, nn
 
-from fastdims.distributed import world_size
 from fastdims.model.batch import Batch
 from fastdims.model.dims import Losses
 from fastdims.model.graphs import default_precision, runner
+from fastdims.runtime.distributed import world_size
 from fastdims.settings import OptimizerSettings
 from fastdims.training.optimizer import FlatOptimizer
 

@@ -117,7 +117,7 @@ def test_doctor():
 
 
 def test_doctor_fails_if_a_kernel_does(monkeypatch):
-    monkeypatch.setattr("fastdims.distributed.pick_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr("fastdims.runtime.device.pick_device", lambda name: torch.device("cuda", 0))
     monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "a GPU")
     monkeypatch.setattr(
         "fastdims.training.selfcheck.check_kernels", lambda _: [("one", "off by 2"), ("two", None)]

@@ -13,9 +13,9 @@ from fastdims.concepts import (
     read_subtitle_stream,
     read_transcript,
 )
-from fastdims.concepts.segments import segments_option
-from fastdims.concepts.transcripts import by_segment, joined, plain_cues
 from fastdims.errors import InputError
+from fastdims.io.segments import segments_option
+from fastdims.io.transcripts import by_segment, joined, plain_cues
 from tests.concepts.corpus import SAID
 from tests.pretrained.tiny import scene, write_video
 

@@ -11,7 +11,7 @@ from fastdims.concepts import ConceptSummarizer, fine_tune
 from fastdims.concepts.evaluation import condition_prompts, rouge_report, unseen_concepts
 from fastdims.concepts.summarizer import per_segment
 from fastdims.errors import InputError
-from fastdims.pretrained.seq2seq import SPAN, TextSummarizer
+from fastdims.writers.pretrained import SPAN, TextSummarizer
 from tests.concepts.corpus import SAID, SENTENCES, shot
 from tests.pretrained.tiny import BART_CONTEXT, as_frames, prose
 

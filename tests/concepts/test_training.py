@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastdims.backbones.image_text import Encoded, ImageTextModel
 from fastdims.concepts import ConceptConfig, ConceptModel, evaluate_concepts, train
 from fastdims.concepts.batches import cluster, draw_batches
 from fastdims.concepts.evaluation import top_accuracy
@@ -14,7 +15,6 @@ from fastdims.concepts.features import Pairs, middle_frames, three_views
 from fastdims.concepts.pooling import Matcher, Pooling
 from fastdims.concepts.training import contrastive_loss
 from fastdims.errors import InputError
-from fastdims.pretrained.image_text import Encoded, ImageTextModel
 from tests.concepts.corpus import SENTENCES, shot
 from tests.pretrained.tiny import as_frames, scene, write_video
 

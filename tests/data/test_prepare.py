@@ -7,13 +7,14 @@ import pytest
 import torch
 from PIL import Image
 
-from fastdims.data import backbone, dataset, frame_shards, prepare, shards
+from fastdims.backbones import backbone
+from fastdims.data import dataset, frame_shards, prepare, shards
 from fastdims.data.dataset import Dataset
 from fastdims.data.prepare import Recipe
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
-from fastdims.images import read_image
+from fastdims.io.images import read_image
 from fastdims.model.config import EOS
 from fastdims.presets import FrameSettings, Settings
 from tests.corpora import (

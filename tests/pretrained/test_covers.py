@@ -3,9 +3,9 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from fastdims.pretrained.covers import choose_covers, inspect_images, inspect_triples, with_neighbours
-from fastdims.pretrained.image_text import ImageTextModel
-from fastdims.pretrained.matching import match_covers
+from fastdims.backbones.image_text import ImageTextModel
+from fastdims.covers.matching import match_covers
+from fastdims.covers.quality import choose_covers, inspect_images, inspect_triples, with_neighbours
 from fastdims.video import read_frames
 from tests.pretrained.tiny import as_frames, scene, write_video
 

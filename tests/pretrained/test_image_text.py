@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+from fastdims.backbones.image_text import ImageTextModel, is_image_text
 from fastdims.errors import InputError
-from fastdims.images import to_image
-from fastdims.pretrained.image_text import ImageTextModel, is_image_text
+from fastdims.io.images import to_image
 from tests.pretrained.tiny import as_frames, scene
 
 FRAMES = as_frames([scene(seed) for seed in range(11)])

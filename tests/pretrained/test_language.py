@@ -1,9 +1,9 @@
 import pytest
 
+from fastdims.backbones import language
+from fastdims.backbones.language import foreign_language
 from fastdims.errors import InputError
-from fastdims.pretrained import language
-from fastdims.pretrained.language import foreign_language
-from fastdims.pretrained.seq2seq import TextSummarizer
+from fastdims.writers.pretrained import TextSummarizer
 
 
 @pytest.mark.parametrize(

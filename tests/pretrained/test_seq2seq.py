@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdims.errors import InputError
-from fastdims.pretrained.bart_attention import shared_by_beams
-from fastdims.pretrained.passages import passages
-from fastdims.pretrained.seq2seq import (
+from fastdims.text.passages import passages
+from fastdims.writers.bart_attention import shared_by_beams
+from fastdims.writers.pretrained import (
     MAX_CHARACTERS,
     SPAN,
     Decoding,

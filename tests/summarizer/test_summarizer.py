@@ -8,9 +8,10 @@ import pytest
 from PIL import Image
 
 from fastdims import InputError, Summarizer
-from fastdims.page import render
-from fastdims.result import Attention, Cover, Result
+from fastdims.covers.cover import Cover
 from fastdims.summarizer.batch import summarize_manifest
+from fastdims.summarizer.page import render
+from fastdims.summarizer.result import Attention, Result
 from fastdims.training.evaluation import evaluate
 from tests.corpora import read_rows, text_model, video_model, video_rows, videos, write_rows
 

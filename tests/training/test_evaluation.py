@@ -3,8 +3,8 @@ import json
 import numpy as np
 import pytest
 
-from fastdims.metrics import bootstrap_interval, ranking, rouge
 from fastdims.training import baselines
+from fastdims.training.metrics import bootstrap_interval, ranking, rouge
 from tests.corpora import (
     TINY,
     as_options,

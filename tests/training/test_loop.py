@@ -12,7 +12,7 @@ from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
 from fastdims.data.prepare import Recipe, load
 from fastdims.errors import InputError
-from fastdims.files import locked
+from fastdims.io.files import locked
 from fastdims.training import loop, run
 from fastdims.training.evaluation import evaluate
 from tests.corpora import (
@@ -174,7 +174,7 @@ def test_the_backbone_trains_end_to_end_at_its_own_rate(tmp_path):
 
 def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
     pytest.importorskip("transformers")
-    from fastdims.pretrained.image_text import ImageTextModel
+    from fastdims.backbones.image_text import ImageTextModel
     from fastdims.video import Evenly, read_frames
     from tests.pretrained.tiny import prose, save_image_text
 

@@ -16,7 +16,7 @@ WORKER = """
 import contextlib, json, os, sys
 from fastdims.cli import main
 from fastdims.data import frame_shards, prepare
-from fastdims.distributed import process_group
+from fastdims.runtime.distributed import process_group
 
 prepare.SHARD_ROWS, write = 4, frame_shards.write_frame_shard
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdims.pretrained.loading import optional
+from fastdims.backbones.loading import optional
 
 _NAME = "fastdims"
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from fastdims.text import clean, split_words
+from fastdims.text.words import clean, split_words
 
 ROUGE_TYPES = ("rouge1", "rouge2", "rougeL")
 RECALL_AT = (1, 2, 5)

@@ -4,31 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fastdims.errors import InputError
-from fastdims.files import atomic, write_bytes, write_json
+from fastdims.covers.cover import Cover, cover_images
+from fastdims.io.files import atomic, write_bytes, write_json
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-
-@dataclass
-class Cover:
-    source: Path | None
-    """The video, or the image where the candidates were images. None where they were features."""
-    index: int
-    """The frame's number in the video, or the image's place among the candidates."""
-    seconds: float | None
-    """None for an image."""
-    score: float | None
-    """Higher is better. None where no model chose this frame."""
-    path: Path | None = None
-    """Where `Result.save` wrote it."""
-
-    def image(self) -> "Image":
-        """Decodes the cover at full resolution."""
-        if not self.source:
-            raise InputError("a cover that was chosen among precomputed features has no picture")
-        return _images([self])[0]
 
 
 @dataclass
@@ -73,7 +53,7 @@ class Result:
 
     def save_covers(self, folder: Path | str, name: str | None = "cover") -> list["Image"]:
         """Writes NAME-1.jpg, NAME-2.jpg, ... at full resolution, or with no name VIDEO-frame-INDEX.jpg."""
-        images = _images(self.covers)
+        images = cover_images(self.covers)
         for rank, (cover, image) in enumerate(zip(self.covers, images, strict=False), 1):
             assert cover.source
             stem = f"{name}-{rank}" if name else f"{cover.source.stem}-frame-{cover.index}"
@@ -84,20 +64,9 @@ class Result:
 
     def save(self, folder: Path | str) -> Path:
         """Writes the covers, summary.json and the page summary.html, whose path it returns."""
-        from fastdims.page import render
+        from fastdims.summarizer.page import render
 
         page = Path(folder, "summary.html")
         write_bytes(page, render(self, self.save_covers(folder)).encode())
         write_json(page.with_suffix(".json"), self.to_dict(relative_to=Path(folder)))
         return page
-
-
-def _images(covers: list[Cover]) -> list["Image"]:
-    from fastdims.images import open_image, to_image
-
-    sources = [cover.source for cover in covers if cover.source]
-    if not sources or covers[0].seconds is None:
-        return [open_image(source) for source in sources]
-    from fastdims.video import read_frames
-
-    return [to_image(frame) for frame in read_frames(sources[0], [c.index for c in covers]).data]

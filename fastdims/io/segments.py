@@ -2,19 +2,14 @@
 
 import csv
 import json
-import math
 import re
 import unicodedata
-from bisect import bisect
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fastdims.errors import InputError
-from fastdims.files import read_text
+from fastdims.io.text import read_text
 
 Segment = tuple[float, float]
 
@@ -24,10 +19,6 @@ _START, _END = (
     re.compile(r"(start|begin|from)(?![a-z])|starttime"),
     re.compile(r"(end|stop|to)(?![a-z])|endtime"),
 )
-
-_SAMPLES_PER_SECOND = 8
-_NOTICEABLE = 8  # a mean difference of pixels, out of 255
-_SHORTEST, _LONGEST = 1.0, 30.0  # seconds
 
 
 def read_segments(path: Path | str, video_id: str | None = None) -> list[Segment]:
@@ -141,36 +132,3 @@ def _seconds(value: Any) -> float | None:
     if not re.fullmatch(_TIME, written):
         return None
     return sum(float(part) * 60**place for place, part in enumerate(reversed(written.split(":"))))
-
-
-def detect_shots(video: Path | str) -> list[Segment]:
-    """Splits at cuts and dissolves, and a long take evenly, so that segments last 1 to 30 seconds."""
-    from fastdims.video import Timeline, probe, read_frames
-
-    def regularly(timeline: Timeline) -> np.ndarray:
-        return np.unique(timeline.showing(np.arange(0, timeline.duration, 1 / _SAMPLES_PER_SECOND)))
-
-    frames, duration = read_frames(video, regularly, size=(18, 32)), probe(video).duration
-    pictures = frames.data.flatten(1).numpy().astype(np.int16)
-    cuts = [0.0, duration]
-    for span in (1, _SAMPLES_PER_SECOND):  # cuts first, then dissolves
-        for at in _sudden_changes(pictures, span):
-            place = bisect(cuts, seconds := frames.seconds[at])
-            if cuts[place - 1] + _SHORTEST <= seconds <= cuts[place] - _SHORTEST:
-                cuts.insert(place, seconds)
-    takes = pairwise(cuts)
-    edges = (
-        np.linspace(start, end, math.ceil((end - start) / _LONGEST) + 1).tolist() for start, end in takes
-    )
-    return [segment for take in edges for segment in pairwise(take)]
-
-
-def _sudden_changes(pictures: np.ndarray, span: int) -> Iterator[int]:
-    """Where pictures `span` apart differ far more than those around them. Fast motion raises them all."""
-    changes = np.abs(pictures[span:] - pictures[:-span]).mean(1)
-    for at in np.flatnonzero(changes > _NOTICEABLE):
-        others = at + span * np.array([-3, -2, -1, 1, 2, 3])
-        around = changes[others[(others >= 0) & (others < len(changes))]]
-        peak = changes[at] == changes[max(at - span, 0) : at + span + 1].max()
-        if peak and len(around) and changes[at] > _NOTICEABLE + 2 * np.median(around):
-            yield int(at) + (span + 1) // 2

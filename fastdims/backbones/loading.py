@@ -20,20 +20,6 @@ def optional(module: str) -> Any:
         raise InputError(f"this needs {error.name}: install fastdims with its [concepts] extra") from error
 
 
-def fastest_dtype(device: torch.device) -> torch.dtype:
-    """bfloat16 where the hardware multiplies it natively. Emulated, it is slower than float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
-
-
-def autocast(device: torch.device) -> torch.autocast:
-    """For training float32 weights."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=fastest_dtype(device) == torch.bfloat16)
-
-
 def load_whole(model_class: Any, name: str, dtype: torch.dtype) -> Any:
     """transformers fills in missing weights at random, which would give nonsense with no error."""
     model, report = model_class.from_pretrained(name, dtype=dtype, output_loading_info=True)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastdims.backbones.image_text import ImageTextModel, is_image_text
 from fastdims.errors import InputError
-from fastdims.files import reading
+from fastdims.io.files import reading
 from fastdims.presets import FrameSettings
-from fastdims.pretrained.image_text import ImageTextModel, is_image_text
-from fastdims.pretrained.loading import fastest_dtype
+from fastdims.runtime.device import fastest_dtype
 
 
 class Backbone(nn.Module):

@@ -10,12 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdims.distributed import pick_device
+from fastdims.backbones.towers import OPEN_CLIP_PREFIXES, load_towers
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.pretrained.loading import fastest_dtype
-from fastdims.pretrained.passages import passages
-from fastdims.pretrained.towers import OPEN_CLIP_PREFIXES, load_towers
+from fastdims.runtime.device import fastest_dtype, pick_device
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.text.passages import passages
 
 GRID = 7
 """Finer patch grids are averaged down to this side, CLIP ResNet-50's, to keep cached features small."""

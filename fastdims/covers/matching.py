@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fastdims.pretrained.covers import SIDE, choose_covers, inspect_triples, scaled_size, with_neighbours
-from fastdims.pretrained.image_text import ImageTextModel
-from fastdims.result import Cover
+from fastdims.backbones.image_text import ImageTextModel
+from fastdims.covers.cover import Cover
+from fastdims.covers.quality import SIDE, choose_covers, inspect_triples, scaled_size, with_neighbours
 
 CANDIDATES = 48
 SHORTLIST = 24

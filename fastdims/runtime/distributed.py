@@ -1,34 +1,15 @@
-"""Devices, and work shared among the processes of `torchrun`. One process alone is a group of one."""
+"""Work shared among the processes of `torchrun`. One process alone is a group of one."""
 
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-from fastdims.errors import InputError
-
-if TYPE_CHECKING:
-    import torch
+from fastdims.runtime.device import pick_device
 
 T = TypeVar("T")
-
-
-def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
-    """The named device, or else this process's GPU, or else the CPU."""
-    import torch
-
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError:
-        raise InputError(f"the device must be cpu, cuda or cuda:N, not {name!r}") from None
-    if device.type == "cpu":
-        return device
-    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
-    if device.type != "cuda" or index >= torch.cuda.device_count():
-        raise InputError(f"there is no device {device.type}:{index} here; use the device cpu")
-    return torch.device("cuda", index)
 
 
 @contextmanager

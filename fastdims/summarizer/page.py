@@ -11,13 +11,15 @@ import jinja2
 from PIL.Image import Image
 
 if TYPE_CHECKING:
-    from fastdims.result import Result
+    from fastdims.summarizer.result import Result
 
 
 def render(result: "Result", covers: Sequence[Image]) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"data_url": _data_url, "clock": _clock}
-    template = environment.from_string(resources.files("fastdims").joinpath("page.html").read_text("utf-8"))
+    template = environment.from_string(
+        resources.files("fastdims.summarizer").joinpath("page.html").read_text("utf-8")
+    )
     return template.render(
         result=result,
         covers=list(zip(result.covers, covers, strict=False)),

@@ -9,16 +9,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fastdims.data.backbone import Backbone, load_backbone
+from fastdims.backbones.backbone import Backbone, load_backbone
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
-from fastdims.files import read_versioned, reading, write_bytes, write_json
-from fastdims.hub import model_folder
+from fastdims.io.files import read_versioned, reading, write_bytes, write_json
 from fastdims.model.batch import Batch
 from fastdims.model.dims import DIMS
 from fastdims.model.predictor import Prediction, Predictor
 from fastdims.presets import Settings, flatten
-from fastdims.text import TOKENIZER
+from fastdims.store.hub import model_folder
+from fastdims.text.words import TOKENIZER
 
 FORMAT_VERSION = 2
 CONFIG, VOCABULARY = "config.json", "vocabulary.json"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdims.errors import InputError
-from fastdims.files import read_text
-from fastdims.text import clean
+from fastdims.io.text import read_text
+from fastdims.text.words import clean
 
 _TIMING_WITH_TEXT = re.compile(r"^\s*(\d+[:.,]\S*\s*-+>.*)\n(?= ?\n?\S)(?!\n)", re.MULTILINE)
 _CLOSED = re.compile(r"[.!?。！？][\"'”’)]*$")

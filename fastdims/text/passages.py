@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from fastdims.text import split_sentences
+from fastdims.text.words import split_sentences
 
 
 def passages(text: str, count: Callable[[str], int], limit: int) -> list[str]:

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
+from fastdims.backbones.language import Reader
+from fastdims.backbones.loading import load_whole, loading, optional
 from fastdims.errors import InputError
-from fastdims.pretrained.language import Reader
-from fastdims.pretrained.loading import load_whole, loading, optional
 
 OPEN_CLIP_PREFIXES = ("hf-hub:", "local-dir:")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Self
 
+from fastdims.backbones.loading import optional
 from fastdims.errors import InputError
-from fastdims.pretrained.loading import optional
 
 ENGLISH_VOCABULARIES = {
     ("bart", 50265),

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from fastdims.errors import InputError
-from fastdims.files import open_text
+from fastdims.io.text import open_text
 
 MAX_RECORD = 2**24
 """In characters."""

@@ -14,14 +14,15 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.distributed import pick_device
+from fastdims.backbones.language import Reader
+from fastdims.backbones.loading import load_whole, loading, optional
 from fastdims.errors import InputError
-from fastdims.pretrained import DEFAULT_SUMMARIZER, bart_attention
-from fastdims.pretrained.language import Reader
-from fastdims.pretrained.loading import fastest_dtype, load_whole, loading, optional
-from fastdims.pretrained.passages import passages
-from fastdims.progress import progress
-from fastdims.text import clean, split_sentences
+from fastdims.runtime.device import fastest_dtype, pick_device
+from fastdims.runtime.progress import progress
+from fastdims.settings import DEFAULT_SUMMARIZER
+from fastdims.text.passages import passages
+from fastdims.text.words import clean, split_sentences
+from fastdims.writers import bart_attention
 
 SPAN = 4
 """The decoder attends to about this many times the encoder's length at most, which bounds its memory."""

@@ -1,0 +1,1 @@
+"""Users' files: one reader for each kind, and one rule for writing."""
