@@ -9,14 +9,14 @@ from fastdims.backbones.loading import optional
 from fastdims.errors import InputError
 
 ENGLISH_VOCABULARIES = {
-    ("bart", 50265),
-    ("led", 50265),
-    ("pegasus", 96103),
-    ("t5", 32100),
-    ("clip", 49408),
-    ("siglip", 32000),
+    (50265, (5, 9)),  # BART and LED
+    (96103, (109, 113)),  # Pegasus
+    (32100, (8, 13)),  # T5
+    (49408, (518, 539)),  # CLIP
+    (32000, (260, 267)),  # the first SigLIP
 }
-"""Model type and vocabulary size. They also identify distilled and fine-tuned copies, under any name."""
+"""A vocabulary's size, and its ids for "the" and "of". Copies have both, under any name. A vocabulary that
+was learned anew for another language often has the same size, but not the ids."""
 
 # In odds against English. Of 3,900 YouCook2 steps the most foreign-looking has 87 ("add dal makhni masala
 # and mix"), and one short sentence of Dutch has 450.
@@ -39,13 +39,14 @@ class Reader:
     unknown_id: int | None = None
 
     @classmethod
-    def of(cls, name: str, model_type: str, tokenizer: Any) -> Self:
+    def of(cls, name: str, tokenizer: Any) -> Self:
+        """For the model `name`, from its transformers tokenizer."""
         tokenize = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-        return cls(
-            name, tokenize, (model_type, len(tokenizer)) in ENGLISH_VOCABULARIES, tokenizer.unk_token_id
-        )
+        english_only = (len(tokenizer), tuple(tokenize(" the of"))) in ENGLISH_VOCABULARIES
+        return cls(name, tokenize, english_only, tokenizer.unk_token_id)
 
     def count(self, text: str) -> int:
+        """The number of tokens in `text`."""
         return len(self.tokenize(text))
 
     def check(self, text: str, what: str = "the text") -> None:

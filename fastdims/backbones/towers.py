@@ -1,6 +1,7 @@
 """One interface over the image-text models of transformers and of open_clip."""
 
 import math
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,10 +11,19 @@ from torch.func import functional_call
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.backbones.language import Reader
-from fastdims.backbones.loading import load_whole, loading, optional
+from fastdims.backbones.loading import (
+    load_part,
+    load_tokenizer,
+    load_whole,
+    loading,
+    optional,
+    tokenized,
+    without_random_weights,
+)
 from fastdims.errors import InputError
 
 OPEN_CLIP_PREFIXES = ("hf-hub:", "local-dir:")
+_SWAPPING = threading.Lock()  # functional_call swaps a module's tensors while it runs
 
 
 class Towers(nn.Module):
@@ -26,6 +36,7 @@ class Towers(nn.Module):
     image_side: int
 
     def pixels(self, frames: Sequence[Tensor]) -> Tensor:
+        """The model's own preprocessing: uint8 [3, H, W] frames to floating [N, 3, side, side]."""
         raise NotImplementedError
 
     def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,10 +55,10 @@ class TransformersTowers(Towers):
         self.model = load_whole(transformers.AutoModel, name, dtype)
         if not all(hasattr(self.model, part) for part in ("get_image_features", "get_text_features")):
             raise InputError(f"{name} is not an image-text model such as CLIP or SigLIP")
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.processor = transformers.AutoImageProcessor.from_pretrained(name)
+        self.tokenizer = load_tokenizer(name)
+        self.processor = load_part(transformers.AutoImageProcessor, name)
         config = self.model.config
-        self.reader = Reader.of(name, config.model_type, self.tokenizer)
+        self.reader = Reader.of(name, self.tokenizer)
         if config.model_type.startswith("siglip"):
             # SigLIP 2 was trained on lower case, and its tokenizer as published leaves capitals as they are.
             cased = self.reader.tokenize
@@ -69,11 +80,10 @@ class TransformersTowers(Towers):
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         if self.model.config.model_type.startswith("siglip"):
             # It was trained on unmasked padding, and is pooled at its end.
-            options = {"padding": "max_length", "max_length": self.context, "return_tensors": "pt"}
-            encoded = self.tokenizer([text.lower() for text in texts], **options)
+            encoded = tokenized(self.tokenizer, [text.lower() for text in texts], self.context)
             encoded.pop("attention_mask", None)
         else:
-            encoded = self.tokenizer(texts, padding=True, return_tensors="pt")
+            encoded = tokenized(self.tokenizer, texts)
         output = self.model.get_text_features(**encoded.to(device))
         return output.pooler_output, output.last_hidden_state
 
@@ -82,20 +92,26 @@ class OpenClipTowers(Towers):
     def __init__(self, name: str, dtype: torch.dtype) -> None:
         super().__init__()
         open_clip = optional("open_clip")
-        model, self.transform = open_clip.create_model_from_pretrained(name)
+        not_clip = InputError(
+            f"{name} does not have CLIP's text encoder: name its transformers version instead"
+        )
+        # Checked before anything is built: these would have transformers load whatever they name.
+        text_config = open_clip.get_model_config(name).get("text_cfg", {})
+        if text_config.get("hf_model_name") or text_config.get("hf_tokenizer_name"):
+            raise not_clip
+        with without_random_weights():
+            model, self.transform = open_clip.create_model_from_pretrained(name)
+        self.to_picture = optional("torchvision.transforms.functional").to_pil_image
         self.model = model.to(dtype, memory_format=torch.channels_last)
         self.tokenizer = open_clip.get_tokenizer(name)
         if not (isinstance(model, open_clip.CLIP) and isinstance(self.tokenizer, open_clip.SimpleTokenizer)):
-            raise InputError(
-                f"{name} does not have CLIP's text encoder: name its transformers version instead"
-            )
+            raise not_clip
         self.reader = Reader(name, self.tokenizer.encode, english_only=True)
         self.text_limit = model.context_length - 2
         self.image_side = max(model.visual.image_size)
 
     def pixels(self, frames: Sequence[Tensor]) -> Tensor:
-        to_picture = optional("torchvision.transforms.functional").to_pil_image
-        return torch.stack([self.transform(to_picture(frame.cpu())) for frame in frames])
+        return torch.stack([self.transform(self.to_picture(frame.cpu())) for frame in frames])
 
     def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         output = self.model.visual.forward_intermediates(pixels, indices=1, normalize_intermediates=True)
@@ -107,11 +123,12 @@ class OpenClipTowers(Towers):
         ids = pad_sequence(rows, batch_first=True).to(device)
         # The encoder is causal, so the padding up to its 77 positions changes nothing and is left out.
         length = ids.shape[1]
-        shortened = {
-            "model.positional_embedding": self.model.positional_embedding[:length],
-            "model.attn_mask": self.model.attn_mask[:length, :length],
-        }
-        output = functional_call(self, shortened, ids)
+        with _SWAPPING:
+            shortened = {
+                "model.positional_embedding": self.model.positional_embedding[:length],
+                "model.attn_mask": self.model.attn_mask[:length, :length],
+            }
+            output = functional_call(self, shortened, ids)
         return output["text_features"], output["text_intermediates"][0]
 
     def forward(self, ids: Tensor) -> dict[str, Any]:
@@ -120,5 +137,6 @@ class OpenClipTowers(Towers):
 
 
 def load_towers(name: str, dtype: torch.dtype) -> Towers:
+    """By open_clip if the name has one of its prefixes, and else by transformers."""
     with loading(name, "an image-text model"):
         return (OpenClipTowers if name.startswith(OPEN_CLIP_PREFIXES) else TransformersTowers)(name, dtype)

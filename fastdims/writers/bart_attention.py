@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ _NAME = "fastdims"
 
 
 def install(model: Any) -> None:
+    """Gives a BART this attention, and makes any model reorder less of its cache."""
     if model.config.model_type == "bart":
         transformers = optional("transformers")
         transformers.AttentionInterface.register(_NAME, _attend)
         transformers.AttentionMaskInterface.register(_NAME, transformers.AttentionMaskInterface()["sdpa"])
         model.set_attn_implementation(_NAME)
+        _library_attention()  # imported now, so that no search waits for another thread's loading
     model._reorder_cache = _reorder_self_attention
 
 
@@ -50,12 +53,16 @@ def _attend(
             scores += torch.where(mask, 0, -torch.inf).to(scores.dtype)
         output = (scores.softmax(-1) @ value).transpose(1, 2)
     else:
-        fused = optional("transformers.integrations.sdpa_attention").sdpa_attention_forward
-        output = fused(module, query, key, value, mask, **options)[0]
+        output, _ = _library_attention()(module, query, key, value, mask, **options)
     return output.reshape(rows, length, heads, width), None
 
 
-def _reorder_self_attention(cache: Any, beams: Tensor) -> Any:
+@cache
+def _library_attention() -> Any:
+    return optional("transformers.integrations.sdpa_attention").sdpa_attention_forward
+
+
+def _reorder_self_attention(past: Any, beams: Tensor) -> Any:
     """In any model, a text's beams have the same cross-attention keys and values, which can stay put."""
-    cache.self_attention_cache.reorder_cache(beams)
-    return cache
+    past.self_attention_cache.reorder_cache(beams)
+    return past

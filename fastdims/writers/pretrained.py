@@ -66,7 +66,7 @@ class TextSummarizer:
             if not config.is_encoder_decoder:
                 raise InputError(f"{name} is not a sequence-to-sequence model such as {DEFAULT_SUMMARIZER}")
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        self.reader = Reader.of(name, config.model_type, self.tokenizer)
+        self.reader = Reader.of(name, self.tokenizer)
         self.prefix = (
             (getattr(config, "task_specific_params", None) or {}).get("summarization", {}).get("prefix", "")
         )

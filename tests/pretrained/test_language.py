@@ -28,8 +28,9 @@ def test_only_clearly_foreign_text_is_named(text, expected):
 
 
 def test_an_english_model_refuses_french_before_its_weights_load(bart, monkeypatch):
-    size = len(TextSummarizer(bart).tokenizer)
-    monkeypatch.setattr(language, "ENGLISH_VOCABULARIES", {("bart", size)})
+    tokenizer = TextSummarizer(bart).tokenizer
+    own = len(tokenizer), tuple(tokenizer.convert_tokens_to_ids(["the", "of"]))
+    monkeypatch.setattr(language, "ENGLISH_VOCABULARIES", {own})
     summarizer = TextSummarizer(bart)
     with pytest.raises(InputError, match=r"not in English \(fr\).*--summarizer.*fastdims train"):
         summarizer(["Le télescope a été lancé hier soir."])
