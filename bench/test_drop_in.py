@@ -19,11 +19,11 @@ pytestmark = pytest.mark.parametrize("contender", ["fastdims", "patched", "eager
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
     if "opennmt" in metafunc.function.__name__:
-        place = (option("--opennmt") or [2])[0]
+        source = (option("--opennmt") or [2])[0]
     else:
-        place = option("--pointer-summarizer")
+        source = option("--pointer-summarizer")
     metafunc.parametrize(
-        "place", [place], ids=["real modules" if isinstance(place, Path) else "textbook modules"]
+        "source", [source], ids=["real modules" if isinstance(source, Path) else "textbook modules"]
     )
 
 
@@ -54,10 +54,10 @@ def time_step(batch, contender, measure, device, dtype):
     return run
 
 
-def test_pointer_summarizer_step(place, batch, time_step):
+def test_pointer_summarizer_step(source, batch, time_step):
     sizes = {"vocab_size": batch.vocabulary, "emb_dim": 128, "hidden_dim": 256}
-    time_step(PointerSummarizer(repositories.pointer_summarizer(place, **sizes, is_coverage=False)))
+    time_step(PointerSummarizer(repositories.pointer_summarizer(source, **sizes, is_coverage=False)))
 
 
-def test_opennmt_step(place, batch, time_step):
-    time_step(OpenNMT(repositories.opennmt(place), batch.vocabulary, embedding=128, size=512))
+def test_opennmt_step(source, batch, time_step):
+    time_step(OpenNMT(repositories.opennmt(source), batch.vocabulary, embedding=128, size=512))

@@ -91,22 +91,24 @@ class OpenNMT(nn.Module):
                 steps.append((output, attention))
 
         hidden, attention = (torch.stack(parts, 1) for parts in zip(*steps, strict=True))
-        src_map, align = _source_vocabulary(batch, memory.dtype)
-        rows = [hidden, attention, align, target]
+        attention = attention.transpose(0, 1)  # their input-feeding decoder stacks it so in both versions
+        src_map, align = source_vocabulary(batch, memory.dtype)
         if self.time_first:
-            src_map, rows = src_map.transpose(0, 1), [part.transpose(0, 1) for part in rows]
-        hidden, attention, align, target = (part.flatten(0, 1) for part in rows)
+            src_map, hidden, align, target = (
+                part.transpose(0, 1) for part in (src_map, hidden, align, target)
+            )
+        hidden, attention, align, target = (part.flatten(0, 1) for part in (hidden, attention, align, target))
         if fused:
             return self.criterion.fused(self.generator, hidden, attention, src_map, align, target).sum()
         return self.criterion(self.generator(hidden, attention, src_map), align, target).sum()
 
 
-def _source_vocabulary(batch: Articles, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """One-hot slots [B, S, C], and each target's slot [B, T]. A word's slot is 1 + its first place."""
+def source_vocabulary(batch: Articles, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """One-hot slots [B, S, C], and each target's slot [B, T]. A word's slot is 1 + its first position."""
 
     def slots(words: Tensor) -> Tensor:
-        found, place = (words[:, :, None] == batch.source[:, None]).max(2)
-        return (place + 1) * found
+        found, position = (words[:, :, None] == batch.source[:, None]).max(2)
+        return (position + 1) * found
 
     every_slot = torch.arange(batch.source.shape[1] + 1, device=batch.source.device)
     return (slots(batch.source)[..., None] == every_slot).to(dtype), slots(batch.target)

@@ -23,8 +23,8 @@ def opennmt(major: int) -> SimpleNamespace:
         def attend(self, state, memory, lengths):
             if state.dim() == 2:
                 return tuple(part.squeeze(1) for part in self.attend(state[:, None], memory, lengths))
-            places = torch.arange(memory.shape[1], device=memory.device)
-            mask = None if lengths is None else places < lengths[:, None]
+            positions = torch.arange(memory.shape[1], device=memory.device)
+            mask = None if lengths is None else positions < lengths[:, None]
             query, keys = self.linear_query(state), self.linear_context(memory)
             context, attention = additive_attention(query, keys, self.v.weight.flatten(), memory, mask)
             return self.linear_out(torch.cat([context, state], 2)), attention
@@ -47,11 +47,12 @@ def opennmt(major: int) -> SimpleNamespace:
         def forward(self, hidden, attn, src_map):
             scores, gate = self.linear(hidden), self.linear_copy(hidden).sigmoid()
             scores[:, self.pad_idx].fill_(-torch.inf)
+            gated = gate * attn
             if major == 2:
-                copied = torch.einsum("tbs,sbc->tbc", attn.unflatten(0, (-1, src_map.shape[1])), src_map)
-            else:
-                copied = attn.unflatten(0, (len(src_map), -1)) @ src_map
-            return torch.cat([(1 - gate) * scores.softmax(1), gate * copied.flatten(0, 1)], 1)
+                copied = torch.einsum("tbs,sbc->tbc", gated.unflatten(0, (-1, src_map.shape[1])), src_map)
+            else:  # version 3 takes attention time first, and gives its rows batch first
+                copied = torch.einsum("tbs,bsc->btc", gated.unflatten(0, (-1, len(src_map))), src_map)
+            return torch.cat([(1 - gate) * scores.softmax(1), copied.flatten(0, 1)], 1)
 
     class CopyGeneratorLoss(nn.Module):
         def __init__(self, words, force_copy, ignore_index):

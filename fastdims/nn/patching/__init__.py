@@ -16,11 +16,18 @@ _FORMS = (*opennmt.FORMS, *pointer_summarizer.FORMS)
 
 @dataclass
 class PatchReport:
-    """Both tables go from a module's path to a line of text."""
+    """What `patch` did. Printed, it has a line for each module.
+
+    Attributes:
+        swapped: From the path of each swapped module to what it was taken for.
+        left: From the path of each module with a known class name that was not swapped to the reason.
+
+    Example:
+        >>> assert not fastdims.patch(model).left
+    """
 
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
-    """Modules with a known class name that were not changed, and why."""
 
     def __str__(self) -> str:
         lines = [f"swapped {path}: {text}" for path, text in self.swapped.items()]
@@ -29,25 +36,45 @@ class PatchReport:
 
 
 def patch(model: object) -> PatchReport:
-    """Swap the known modules in `model`, which is a module or an object with modules as attributes.
+    """Gives the modules of OpenNMT-py and pointer_summarizer in `model` a fused forward pass, in place.
 
     A module keeps its identity, parameters, hooks and state-dict keys: only its class changes, to a subclass.
     It is swapped only if a copy of it gives the same outputs and gradients both ways on a trial input.
+
+    Args:
+        model: A module, or an object with modules as attributes.
+
+    Returns:
+        Which modules were swapped, and which were left and why.
+
+    Example:
+        >>> print(fastdims.patch(model))
+        swapped generator: OpenNMT-py 2 CopyGenerator
     """
-    report = PatchReport()
-    for path, module in _modules(model):
-        names = {ancestor.__name__ for ancestor in type(module).__mro__}
-        if isinstance(module, FastForm):
-            report.left[path] = "it is already patched"
-        elif forms := [form for form in _FORMS if form.replaces in names]:
-            try:
-                form = matching_form(module, forms)
-            except Mismatch as reason:
-                report.left[path] = str(reason)
-            else:
-                module.__class__ = with_form(type(module), form)
-                report.swapped[path] = form.description
+    report, modules = PatchReport(), dict(_modules(model))
+    class_names = {type(module).__name__ for module in modules.values()}
+    for path, module in modules.items():
+        try:
+            swapped = _swap(module)
+        except Mismatch as reason:
+            report.left[path] = str(reason)
+            swapped = False
+        if isinstance(module, FastForm):  # also one that was patched earlier, apart from its model
+            module._adapt(class_names)
+            if swapped:
+                report.swapped[path] = module.description
     return report
+
+
+def _swap(module: nn.Module) -> bool:
+    """False for a module of no known name."""
+    if isinstance(module, FastForm):
+        raise Mismatch("it is already patched")
+    names = {ancestor.__name__ for ancestor in type(module).__mro__}
+    forms = [form for form in _FORMS if form.replaces in names]
+    if forms:
+        module.__class__ = with_form(type(module), matching_form(module, forms))
+    return bool(forms)
 
 
 def _modules(model: object) -> Iterator[tuple[str, nn.Module]]:

@@ -1,17 +1,18 @@
 """What a patched module becomes: an instance of a subclass of its own class and of a fast form."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, ClassVar
 
-from torch import Tensor, nn
+from torch import nn
 
 
 class FastForm(nn.Module):
     """A `forward` for another repository's class, written against that class's attributes."""
 
     replaces: ClassVar[str]
+    """The name of that class."""
     description: ClassVar[str]
+    """Its line in the report."""
     layers: ClassVar[dict[str, type[nn.Module]]] = {}
     """The children that it needs, with their exact types."""
     settings: ClassVar[dict[str, object]] = {}
@@ -21,9 +22,8 @@ class FastForm(nn.Module):
         """Small random arguments for `forward`, on the CPU."""
         raise NotImplementedError
 
-    def _veto(self, original: Callable[..., Any]) -> bool:
-        """Whether the original `forward` differs in a way that the trials cannot show."""
-        return False
+    def _adapt(self, class_names: Collection[str]) -> None:
+        """Called after the swap, with the class names of all the modules of the patched model."""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         form, original = type(self).__bases__  # pickle could not find the joint class by its name
@@ -34,6 +34,7 @@ _JOINT_CLASSES: dict[tuple[type, type], type[FastForm]] = {}
 
 
 def with_form(original: type, form: type) -> type[FastForm]:
+    """The subclass of both, made once for each pair."""
     if (bases := (form, original)) not in _JOINT_CLASSES:
         _JOINT_CLASSES[bases] = type(f"Fast{original.__name__}", bases, {})
     return _JOINT_CLASSES[bases]
@@ -41,8 +42,3 @@ def with_form(original: type, form: type) -> type[FastForm]:
 
 def _new(original: type, form: type) -> FastForm:
     return object.__new__(with_form(original, form))
-
-
-def with_epsilon(loss: Tensor, epsilon: float) -> Tensor:
-    """`-log(p + epsilon)` from `-log(p)`."""
-    return -(-loss).logaddexp(loss.new_full((), math.log(epsilon))) if epsilon else loss

@@ -25,7 +25,7 @@ def matching_form(module: nn.Module, forms: Sequence[type[FastForm]]) -> type[Fa
     """The first of `forms` that agrees with `module`. They are versions of one class."""
     _check_structure(module, forms[0])
     names = list(inspect.signature(module.forward).parameters)
-    forms = [form for form in forms if list(inspect.signature(form.forward).parameters)[1:] == names]
+    forms = [form for form in forms if list(inspect.signature(form.forward).parameters) == ["self", *names]]
     if not forms:
         raise Mismatch(f"its forward takes ({', '.join(names)}), as no known version does")
 
@@ -53,9 +53,9 @@ def matching_form(module: nn.Module, forms: Sequence[type[FastForm]]) -> type[Fa
 def _check_structure(module: nn.Module, form: type[FastForm]) -> None:
     if "forward" in vars(module):
         raise Mismatch("something else has replaced its forward")
-    for name, wanted in form.settings.items():
-        if (value := getattr(module, name, None)) != wanted:
-            raise Mismatch(f"its {name} is {value!r}, not {wanted!r}")
+    for name, required in form.settings.items():
+        if (value := getattr(module, name, None)) != required:
+            raise Mismatch(f"its {name} is {value!r}, not {required!r}")
     for name, kind in form.layers.items():
         if type(getattr(module, name, None)) is not kind:
             raise Mismatch(f"it has no plain torch.nn.{kind.__name__} called {name}")
@@ -71,6 +71,7 @@ def _with_random_weights(module: nn.Module) -> Any:
         id(weight): nn.Parameter(torch.empty(weight.shape).uniform_(-2, 2).mul_(weight.shape[-1] ** -0.5))
         for weight in module.parameters()
     }
+    # The copy has no hooks: a trial must not call the user's.
     stand_ins |= {id(getattr(part, hooks)): OrderedDict() for part in module.modules() for hooks in _HOOKS}
     return deepcopy(module, stand_ins).cpu()
 
@@ -80,15 +81,13 @@ def _agrees(copy: Any, form: type[FastForm]) -> bool:
     copy.__class__ = with_form(type(copy), form)
     for training in (True, False):
         for trial in copy.train(training)._trials():
-            leaves = [
-                *copy.parameters(),
-                *(t.requires_grad_() for t in tree_leaves(trial) if _is_floating(t)),
-            ]
+            inputs = [value.requires_grad_() for value in tree_leaves(trial) if _is_floating(value)]
+            leaves = [*copy.parameters(), *inputs]
             expected = _with_gradients(original(*trial), leaves)
             actual = _with_gradients(copy.forward(*trial), leaves)
             if len(actual) != len(expected) or not all(map(_is_close, actual, expected)):
                 return False
-    return not copy._veto(original)
+    return True
 
 
 def _with_gradients(outputs: Any, leaves: list[Tensor]) -> list[Any]:

@@ -1,17 +1,24 @@
 """OpenNMT-py. Its 2.x releases put time first in outputs and in `src_map`; 3.x puts the batch first."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdims.nn.patching.fast_form import FastForm, with_epsilon
+from fastdims.nn.patching.fast_form import FastForm
 from fastdims.ops.additive_attention import additive_attention
 from fastdims.ops.masks import length_mask
 from fastdims.ops.pointer_loss import pointer_generator_loss
+
+
+class _Projected(NamedTuple):
+    view: tuple[Any, ...]
+    memory: Tensor
+    """Held so that no other tensor gets its address."""
+    keys: Tensor
 
 
 class _GlobalAttention(FastForm):
@@ -22,21 +29,27 @@ class _GlobalAttention(FastForm):
     linear_query: nn.Linear
     v: nn.Linear
     linear_out: nn.Linear
-    _projected: dict[tuple[Any, ...], tuple[Tensor, Tensor]] | None = None
+    _reuses_keys = False
+    _projected: "_Projected | None" = None
 
     @contextmanager
     def reusing_keys(self) -> Iterator[None]:
-        """Project a memory once, not at each decoder step. Meant for one forward pass of the model."""
-        self._projected = {}
+        """Project a memory once, not at each decoder step. Meant for one forward pass of the model.
+
+        Example:
+            >>> with model.decoder.attn.reusing_keys():
+            ...     hidden, attentions = model(src, tgt, src_len)
+        """
+        self._reuses_keys = True
         try:
             yield
         finally:
-            self._projected = None
+            self._reuses_keys, self._projected = False, None
 
     def _keys(self, memory: Tensor) -> Tensor:
-        if self._projected is None:
+        if not self._reuses_keys:
             return self.linear_context(memory)
-        # Decoders pass a new view at each step. Holding the memory keeps its address from being reused.
+        # Decoders pass a new view of the same memory at each step.
         view = (
             memory.data_ptr(),
             memory.shape,
@@ -44,15 +57,19 @@ class _GlobalAttention(FastForm):
             memory.requires_grad,
             torch.is_grad_enabled(),
         )
-        if view not in self._projected:
-            self._projected = {view: (memory, self.linear_context(memory))}
-        return self._projected[view][1]
+        if self._projected is None or self._projected.view != view:
+            self._projected = _Projected(view=view, memory=memory, keys=self.linear_context(memory))
+        return self._projected.keys
 
     def _attend(self, state: Tensor, memory: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         queries = state.unsqueeze(1) if state.dim() == 2 else state
         mask = None if lengths is None else length_mask(lengths.to(memory.device), memory.shape[1])
         context, attention = additive_attention(
-            self.linear_query(queries), self._keys(memory), self.v.weight.flatten(), memory, mask
+            query=self.linear_query(queries),
+            keys=self._keys(memory),
+            vector=self.v.weight.flatten(),
+            values=memory,
+            mask=mask,
         )
         output = self.linear_out(torch.cat([context, queries], 2))
         return (output.squeeze(1), attention.squeeze(1)) if state.dim() == 2 else (output, attention)
@@ -92,50 +109,73 @@ class GlobalAttention3(_GlobalAttention):
         return self._attend(src, enc_out, src_len)
 
 
-class CopyGenerator2(FastForm):
+class _CopyGenerator(FastForm):
     replaces = "CopyGenerator"
-    description = "OpenNMT-py 2 CopyGenerator"
     layers: ClassVar = dict.fromkeys(("linear", "linear_copy"), nn.Linear)
     linear: nn.Linear
     linear_copy: nn.Linear
     pad_idx: int
 
     def forward(self, hidden: Tensor, attn: Tensor, src_map: Tensor) -> Tensor:
-        copying = self.linear_copy(hidden).sigmoid()
+        p_copy = self.linear_copy(hidden).sigmoid()
         generated = F.linear(hidden, self.linear.weight, self._bias_without_pad()).softmax(1)
-        return torch.cat([generated * (1 - copying), self._by_slot(attn, src_map) * copying], 1)
+        return torch.cat([generated * (1 - p_copy), self._by_slot(attn * p_copy, src_map)], 1)
 
     def _bias_without_pad(self) -> Tensor:
         is_pad = torch.arange(self.linear.out_features, device=self.linear.bias.device) == self.pad_idx
         return self.linear.bias.masked_fill(is_pad, -torch.inf)
 
     def _by_slot(self, attn: Tensor, src_map: Tensor) -> Tensor:
-        """[rows, C]: the attention on each word of the source's own vocabulary."""
+        """From [rows, S] to [rows, C]: the sum over each word of the source's own vocabulary."""
+        raise NotImplementedError
+
+
+class CopyGenerator2(_CopyGenerator):
+    description = "OpenNMT-py 2 CopyGenerator"
+
+    def _by_slot(self, attn: Tensor, src_map: Tensor) -> Tensor:
         return torch.einsum("tbs,sbc->tbc", attn.unflatten(0, (-1, src_map.shape[1])), src_map).flatten(0, 1)
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
         yield torch.randn(6, self.linear.in_features), torch.rand(6, 5), torch.rand(5, 2, 4)
 
 
-class CopyGenerator3(CopyGenerator2):
-    description = (
-        "OpenNMT-py 3 CopyGenerator; each row now copies with its own attention and gate, "
-        "where the original takes another row's in a batch of several articles and steps"
-    )
+class CopyGenerator3(_CopyGenerator):
+    """Its hidden states and results are batch first, but it reads the attention time first.
+
+    That is how the input-feeding decoder stacks it. The Transformer decoders give it batch first, so beside
+    them the original copies from the wrong rows. Flattened rows do not show their order: the model decides.
+    """
+
+    batch_first_attention = False
+
+    @property
+    def description(self) -> str:  # type: ignore[override]
+        if self.batch_first_attention:
+            return "OpenNMT-py 3 CopyGenerator; it reads attention batch first, as a Transformer gives it"
+        return "OpenNMT-py 3 CopyGenerator"
+
+    def _adapt(self, class_names: Collection[str]) -> None:
+        has_transformer = any(name in class_names for name in ("TransformerDecoder", "TransformerLMDecoder"))
+        if has_transformer and "InputFeedRNNDecoder" not in class_names:
+            self.batch_first_attention = True
 
     def _by_slot(self, attn: Tensor, src_map: Tensor) -> Tensor:
-        return torch.bmm(attn.unflatten(0, (src_map.shape[0], -1)), src_map).flatten(0, 1)
+        batch = len(src_map)
+        if self.batch_first_attention:
+            by_article = attn.unflatten(0, (batch, -1))
+        else:
+            by_article = attn.unflatten(0, (-1, batch)).transpose(0, 1)
+        return torch.bmm(by_article, src_map).flatten(0, 1)
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
-        for articles in (1, 3):  # one article, then one step: the two cases in which the original is right
-            yield torch.randn(3, self.linear.in_features), torch.rand(3, 5), torch.rand(articles, 5, 4)
+        yield torch.randn(6, self.linear.in_features), torch.rand(6, 5), torch.rand(2, 5, 4)
 
-    def _veto(self, original: Callable[..., Any]) -> bool:
-        """A version that keeps its rows in time order is right as it is, and would pass the trials."""
-        attn, src_map = torch.rand(6, 5), torch.rand(2, 5, 4)
-        copied = original(torch.zeros(6, self.linear.in_features), attn, src_map)[:, -4:]
-        in_time_order = super()._by_slot(attn, src_map.transpose(0, 1)) * self.linear_copy.bias.sigmoid()
-        return torch.allclose(copied, in_time_order, rtol=1e-3)
+
+class BatchFirstCopyGenerator3(CopyGenerator3):
+    """For a fork that has mended the order itself."""
+
+    batch_first_attention = True
 
 
 class CopyGeneratorLoss(FastForm):
@@ -149,9 +189,7 @@ class CopyGeneratorLoss(FastForm):
 
     def forward(self, scores: Tensor, align: Tensor, target: Tensor) -> Tensor:
         generated, copied = scores.gather(1, torch.stack([target, align + self.vocab_size], 1)).unbind(1)
-        copied = copied.where(align != self.unk_index, 0) + self.eps
-        probability = copied + generated.where(self._may_generate(align, target), 0)
-        return -probability.log().where(target != self.ignore_index, 0)
+        return self._nll(generated, copied, align, target)
 
     def fused(
         self,
@@ -162,30 +200,47 @@ class CopyGeneratorLoss(FastForm):
         align: Tensor,
         target: Tensor,
     ) -> Tensor:
-        """`self(generator(hidden, attn, src_map), align, target)`, without the dense scores."""
-        if not isinstance(generator, CopyGenerator2):
+        """`self(generator(hidden, attn, src_map), align, target)`, without the dense scores.
+
+        Args:
+            generator: The model's patched `CopyGenerator`.
+            hidden: [rows, H], the decoder's outputs, flattened as for the generator.
+            attn: [rows, S], the copy attention, flattened as for the generator.
+            src_map: One-hot slots of the source's words: [S, B, C] in version 2, [B, S, C] in version 3.
+            align: int64 [rows], each target's slot.
+            target: int64 [rows].
+
+        Returns:
+            [rows], each target's negative log-likelihood, and zero on padding.
+
+        Example:
+            >>> loss = criterion.fused(model.generator, hidden, attn, src_map, align, target).sum()
+        """
+        if not isinstance(generator, _CopyGenerator):
             raise TypeError("generator must be a CopyGenerator that fastdims.patch has swapped")
-        slots = generator._by_slot(attn, src_map)
-        copied = slots.gather(1, align[:, None]).where(align[:, None] != self.unk_index, 0)
-        # Each row becomes an article of one word, its target. The id V can only be copied.
-        word = target.where(self._may_generate(align, target), self.vocab_size)
-        word = word.where(target != self.ignore_index, -1)[:, None]
-        loss = pointer_generator_loss(
-            hidden[:, None],
-            generator.linear.weight,
-            generator._bias_without_pad(),
-            -generator.linear_copy(hidden),  # their gate is the probability of copying
-            copied[:, None],
-            word,
-            word,
-            ignore_index=-1,
+        copy_logit = generator.linear_copy(hidden)
+        slots = generator._by_slot(attn * copy_logit.sigmoid(), src_map)
+        copied = slots.gather(1, align[:, None]).squeeze(1)
+        # With no attention, the op gives the generated part alone. Each row is an article of one word.
+        word = target[:, None]
+        generated_nll = pointer_generator_loss(
+            hidden=hidden[:, None],
+            weight=generator.linear.weight,
+            bias=generator._bias_without_pad(),
+            gate_logit=-copy_logit,
+            attention=attn.new_zeros(len(word), 1, 1),
+            source_ids=word,
+            target=word,
+            ignore_index=self.ignore_index,
             reduction="none",
         )
-        return with_epsilon(loss[:, 0], self.eps).where(target != self.ignore_index, 0)
+        return self._nll(generated_nll.squeeze(1).neg().exp(), copied, align, target)
 
-    def _may_generate(self, align: Tensor, target: Tensor) -> Tensor:
-        not_in_source = align == self.unk_index
-        return not_in_source if self.force_copy else not_in_source | (target != self.unk_index)
+    def _nll(self, generated: Tensor, copied: Tensor, align: Tensor, target: Tensor) -> Tensor:
+        in_source = align != self.unk_index
+        copy_only = in_source if self.force_copy else in_source & (target == self.unk_index)
+        probability = generated.where(~copy_only, 0) + copied.where(in_source, 0) + self.eps
+        return -probability.log().where(target != self.ignore_index, 0)
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
         words = torch.tensor([self.unk_index, max(self.ignore_index, 0), self.vocab_size - 1])
@@ -193,4 +248,11 @@ class CopyGeneratorLoss(FastForm):
         yield torch.rand(6, self.vocab_size + self.unk_index + 2) + 0.1, align, target
 
 
-FORMS = (GlobalAttention2, GlobalAttention3, CopyGenerator2, CopyGenerator3, CopyGeneratorLoss)
+FORMS = (
+    GlobalAttention2,
+    GlobalAttention3,
+    CopyGenerator2,
+    CopyGenerator3,
+    BatchFirstCopyGenerator3,
+    CopyGeneratorLoss,
+)

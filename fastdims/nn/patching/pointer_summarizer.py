@@ -1,21 +1,48 @@
 """atulkum/pointer_summarizer, a PyTorch version of See et al. 2017."""
 
+import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fastdims.nn.patching.fast_form import FastForm, with_epsilon
+from fastdims.nn.patching.fast_form import FastForm
 from fastdims.ops.additive_attention import additive_attention
 from fastdims.ops.bilstm import bilstm
 from fastdims.ops.pointer_loss import pointer_generator_loss
 
 State = tuple[Tensor, Tensor]
+"""An LSTM's hidden and cell states."""
+
+_IGNORED = -100
 
 
-def _trial_memory(size: int) -> tuple[Tensor, Tensor, Tensor]:
-    return torch.randn(2, 5, size), torch.randn(10, size), torch.arange(5) < torch.tensor([[5], [3]])
+class _Memory(NamedTuple):
+    """The encoder's side of the attention, in the order of their arguments."""
+
+    outputs: Tensor
+    keys: Tensor
+    mask: Tensor
+
+
+class _Step(NamedTuple):
+    """What the output layers read of a decoder step: each is [B, size], or [B, T, size] for all steps."""
+
+    lstm_input: Tensor
+    hidden: Tensor
+    cell: Tensor
+    context: Tensor
+    attention: Tensor
+
+
+def _trial_memory(size: int) -> _Memory:
+    mask = torch.arange(5) < torch.tensor([[5], [3]])
+    return _Memory(outputs=torch.randn(2, 5, size), keys=torch.randn(10, size), mask=mask)
+
+
+def _lstm_weights(lstm: nn.LSTM, suffix: str = "") -> list[Tensor]:
+    return [getattr(lstm, f"{name}_l0{suffix}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
 
 
 class Encoder(FastForm):
@@ -29,7 +56,8 @@ class Encoder(FastForm):
     def forward(self, input: Tensor, seq_lens: Any) -> tuple[Tensor, Tensor, State]:
         lengths = torch.as_tensor(seq_lens, dtype=torch.int64)
         words = self.embedding(input[:, : int(lengths.max())])
-        outputs, hidden, cell = bilstm(words, lengths.to(words.device), list(self.lstm.parameters()))
+        weights = _lstm_weights(self.lstm) + _lstm_weights(self.lstm, "_reverse")
+        outputs, hidden, cell = bilstm(words, lengths.to(words.device), weights)
         outputs = outputs.contiguous()
         return outputs, self.W_h(outputs.flatten(0, 1)), (hidden.transpose(0, 1), cell.transpose(0, 1))
 
@@ -55,17 +83,20 @@ class Attention(FastForm):
         coverage: Any,
     ) -> tuple[Tensor, Tensor, Any]:
         batch, source, _ = encoder_outputs.shape
-        covers = hasattr(self, "W_c")
+        has_coverage = hasattr(self, "W_c")
         context, attention = additive_attention(
-            self.decode_proj(s_t_hat).unsqueeze(1),
-            encoder_feature.view(batch, source, -1),
-            self.v.weight.flatten(),
-            encoder_outputs,
-            enc_padding_mask.bool(),
-            *((coverage.view(batch, 1, source), self.W_c.weight.flatten()) if covers else ()),
+            query=self.decode_proj(s_t_hat).unsqueeze(1),
+            keys=encoder_feature.view(batch, source, -1),
+            vector=self.v.weight.flatten(),
+            values=encoder_outputs,
+            mask=enc_padding_mask.bool(),
+            coverage=coverage.view(batch, 1, source) if has_coverage else None,
+            coverage_weight=self.W_c.weight.flatten() if has_coverage else None,
         )
         attention = attention.squeeze(1)
-        return context.squeeze(1), attention, coverage.view_as(attention) + attention if covers else coverage
+        if has_coverage:
+            coverage = coverage.view_as(attention) + attention
+        return context.squeeze(1), attention, coverage
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
         size = self.v.in_features
@@ -87,83 +118,125 @@ class Decoder(FastForm):
     out2: nn.Linear
 
     def forward(
-        self, y_t_1: Tensor, s_t_1: State, encoder_outputs: Tensor, encoder_feature: Tensor,
-        enc_padding_mask: Tensor, c_t_1: Tensor, extra_zeros: Tensor | None, enc_batch_extend_vocab: Tensor,
-        coverage: Any, step: int,
-    ) -> tuple[Any, ...]:  # fmt: skip
-        memory = (encoder_outputs, encoder_feature, enc_padding_mask)
-        state = (s_t_1[0].squeeze(0), s_t_1[1].squeeze(0))
-        x, state, context, attention, coverage = self._step(
-            self.embedding(y_t_1), state, c_t_1, memory, coverage, step
-        )
-        hidden, gate_logit = self._read_out(x, *state, context)
+        self,
+        y_t_1: Tensor,
+        s_t_1: State,
+        encoder_outputs: Tensor,
+        encoder_feature: Tensor,
+        enc_padding_mask: Tensor,
+        c_t_1: Tensor,
+        extra_zeros: Tensor | None,
+        enc_batch_extend_vocab: Tensor,
+        coverage: Any,
+        step: int,
+    ) -> tuple[Any, ...]:
+        memory = _Memory(encoder_outputs, encoder_feature, enc_padding_mask)
+        hidden, cell = (state.squeeze(0) for state in s_t_1)
+        result, coverage = self._step(self.embedding(y_t_1), (hidden, cell), c_t_1, memory, coverage, step)
+        features, gate_logit = self._read_out(result)
         p_gen = gate_logit.sigmoid()
-        words = self.out2(hidden).softmax(1) * p_gen
-        words = words if extra_zeros is None else torch.cat([words, extra_zeros], 1)
-        words = words.scatter_add_(1, enc_batch_extend_vocab, ((1 - p_gen) * attention).to(words.dtype))
-        return words, (state[0][None], state[1][None]), context, attention, p_gen, coverage
+        words = self.out2(features).softmax(1) * p_gen
+        if extra_zeros is not None:
+            words = torch.cat([words, extra_zeros], 1)
+        words.scatter_add_(1, enc_batch_extend_vocab, ((1 - p_gen) * result.attention).to(words.dtype))
+        state = (result.hidden[None], result.cell[None])
+        return words, state, result.context, result.attention, p_gen, coverage
 
     def losses(
-        self, dec_batch: Tensor, s_t_1: State, encoder_outputs: Tensor, encoder_feature: Tensor,
-        enc_padding_mask: Tensor, c_t_1: Tensor, enc_batch_extend_vocab: Tensor, coverage: Any,
-        target_batch: Tensor, dec_padding_mask: Tensor, eps: float = 1e-12,
-    ) -> tuple[Tensor, Tensor]:  # fmt: skip
-        """The whole teacher-forced loop: `-log(P(target) + eps)` and the coverage loss.
+        self,
+        dec_batch: Tensor,
+        s_t_1: State,
+        encoder_outputs: Tensor,
+        encoder_feature: Tensor,
+        enc_padding_mask: Tensor,
+        c_t_1: Tensor,
+        enc_batch_extend_vocab: Tensor,
+        coverage: Any,
+        target_batch: Tensor,
+        dec_padding_mask: Tensor,
+        eps: float = 1e-12,
+    ) -> tuple[Tensor, Tensor]:
+        """The whole teacher-forced loop. The arguments are named as in their `train_one_batch`.
 
-        Both are [B, T] and zero on padding. The second is all zero if `coverage` is None.
+        Args:
+            dec_batch: int64 [B, T], the decoder's inputs.
+            s_t_1: The first hidden and cell states, each [1, B, H].
+            encoder_outputs: [B, S, 2H].
+            encoder_feature: [B * S, 2H], the attention's keys.
+            enc_padding_mask: [B, S], zero on padding.
+            c_t_1: [B, 2H], the first context.
+            enc_batch_extend_vocab: int64 [B, S], the source's ids in the extended vocabulary.
+            coverage: [B, S], or None for a model without it.
+            target_batch: int64 [B, T], in the extended vocabulary.
+            dec_padding_mask: [B, T], zero on padding.
+            eps: Added to each probability.
+
+        Returns:
+            `-log(P(target) + eps)` and the coverage loss, both [B, T] and zero on padding.
+
+        Example:
+            >>> word_losses, coverage_losses = model.decoder.losses(
+            ...     dec_batch, s_t_1, encoder_outputs, encoder_feature, enc_padding_mask, c_t_1,
+            ...     enc_batch_extend_vocab, coverage, target_batch, dec_padding_mask,
+            ... )
         """
-        memory = (encoder_outputs, encoder_feature, enc_padding_mask)
-        state, context, steps, coverages = (s_t_1[0].squeeze(0), s_t_1[1].squeeze(0)), c_t_1, [], []
+        memory = _Memory(encoder_outputs, encoder_feature, enc_padding_mask)
+        hidden, cell = (state.squeeze(0) for state in s_t_1)
+        context, results, coverages = c_t_1, [], []
         for step, word in enumerate(self.embedding(dec_batch).unbind(1)):
             coverages.append(coverage)
-            x, state, context, attention, coverage = self._step(word, state, context, memory, coverage, step)
-            steps.append((x, *state, context, attention))
-        *inputs, attention = (torch.stack(parts, 1) for parts in zip(*steps, strict=True))
-        hidden, gate_logit = self._read_out(*inputs)
+            result, coverage = self._step(word, (hidden, cell), context, memory, coverage, step)
+            hidden, cell, context = result.hidden, result.cell, result.context
+            results.append(result)
+        steps = _Step._make(torch.stack(field, 1) for field in zip(*results, strict=True))
+        features, gate_logit = self._read_out(steps)
 
         real = dec_padding_mask.bool()
-        loss = pointer_generator_loss(
-            hidden, self.out2.weight, self.out2.bias, gate_logit.squeeze(2), attention,
-            enc_batch_extend_vocab, target_batch.where(real, -100), reduction="none",
-        )  # fmt: skip
-        overlap = (
-            torch.zeros_like(loss)
-            if coverage is None
-            else attention.minimum(torch.stack(coverages, 1)).sum(2)
+        nll = pointer_generator_loss(
+            hidden=features,
+            weight=self.out2.weight,
+            bias=self.out2.bias,
+            gate_logit=gate_logit.squeeze(2),
+            attention=steps.attention,
+            source_ids=enc_batch_extend_vocab,
+            target=target_batch.where(real, _IGNORED),
+            ignore_index=_IGNORED,
+            reduction="none",
         )
-        return with_epsilon(loss, eps) * real, overlap * real
+        if eps:
+            nll = -torch.logaddexp(-nll, nll.new_full((), math.log(eps)))
+        if coverage is None:
+            return nll * real, torch.zeros_like(nll)
+        return nll * real, steps.attention.minimum(torch.stack(coverages, 1)).sum(2) * real
 
     def _step(
-        self, word: Tensor, state: Any, context: Tensor, memory: tuple[Tensor, ...], coverage: Any, step: int
-    ) -> tuple[Tensor, State, Tensor, Tensor, Any]:
+        self, word: Tensor, state: State, context: Tensor, memory: _Memory, coverage: Any, step: int
+    ) -> tuple[_Step, Any]:
         # In evaluation, the first step's coverage comes from the state before that step.
         primed = step == 0 and not self.training
         if primed:
-            coverage = self.attention_network(torch.cat(state, 1), *memory, coverage)[2]
-        x = self.x_context(torch.cat([context, word], 1))
-        state = torch.lstm_cell(x, state, *self.lstm.parameters())
-        context, attention, updated = self.attention_network(torch.cat(state, 1), *memory, coverage)
-        return x, state, context, attention, coverage if primed else updated
+            _, _, coverage = self.attention_network(torch.cat(state, 1), *memory, coverage)
+        lstm_input = self.x_context(torch.cat([context, word], 1))
+        hidden, cell = torch.lstm_cell(lstm_input, state, *_lstm_weights(self.lstm))
+        context, attention, updated = self.attention_network(torch.cat([hidden, cell], 1), *memory, coverage)
+        return _Step(lstm_input, hidden, cell, context, attention), coverage if primed else updated
 
-    def _read_out(self, x: Tensor, hidden: Tensor, cell: Tensor, context: Tensor) -> tuple[Tensor, Tensor]:
-        return self.out1(torch.cat([hidden, context], -1)), self.p_gen_linear(
-            torch.cat([context, hidden, cell, x], -1)
-        )
+    def _read_out(self, step: _Step) -> tuple[Tensor, Tensor]:
+        """The input of the vocabulary's layer, and the logit of generating."""
+        features = self.out1(torch.cat([step.hidden, step.context], -1))
+        gate_logit = self.p_gen_linear(torch.cat([step.context, step.hidden, step.cell, step.lstm_input], -1))
+        return features, gate_logit
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
-        size, words = self.lstm.hidden_size, self.out2.out_features
-        for step in range(2):
-            state, source = (torch.randn(1, 2, size), torch.randn(1, 2, size)), torch.randint(words, (2, 5))
-            source[0, :2] = words if step else 0
-            inputs = (torch.randint(self.embedding.num_embeddings, (2,)), state, *_trial_memory(2 * size))
-            yield (
-                *inputs,
-                torch.randn(2, 2 * size),
-                torch.zeros(2, 1) if step else None,
-                source,
-                torch.rand(2, 5),
-                step,
-            )
+        size, vocab_size = self.lstm.hidden_size, self.out2.out_features
+        # Each source repeats a word: one of the vocabulary, and then one outside it.
+        for step, repeated, extra_zeros in ((0, 0, None), (1, vocab_size, torch.zeros(2, 1))):
+            word = torch.randint(self.embedding.num_embeddings, (2,))
+            state = (torch.randn(1, 2, size), torch.randn(1, 2, size))
+            context, coverage = torch.randn(2, 2 * size), torch.rand(2, 5)
+            source = torch.randint(vocab_size, (2, 5))
+            source[0, :2] = repeated
+            yield word, state, *_trial_memory(2 * size), context, extra_zeros, source, coverage, step
 
 
 FORMS = (Encoder, Attention, Decoder)

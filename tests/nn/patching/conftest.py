@@ -3,9 +3,13 @@
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption
-    if "opennmt_place" in metafunc.fixturenames:
-        places = [2, 3, *(option("--opennmt") or [])]
-        metafunc.parametrize("opennmt_place", places, ids=lambda p: getattr(p, "name", f"stand-in {p}"))
-    if "summarizer_place" in metafunc.fixturenames:
-        places = [None, *filter(None, [option("--pointer-summarizer")])]
-        metafunc.parametrize("summarizer_place", places, ids=lambda place: "real" if place else "stand-in")
+    if "opennmt_source" in metafunc.fixturenames:
+        sources = [2, 3, *(option("--opennmt") or [])]
+        metafunc.parametrize("opennmt_source", sources, ids=lambda p: getattr(p, "name", f"stand-in {p}"))
+    if "opennmt_release" in metafunc.fixturenames:
+        metafunc.parametrize("opennmt_release", option("--opennmt") or [], ids=lambda folder: folder.name)
+    if "summarizer_source" in metafunc.fixturenames:
+        sources = [None, *filter(None, [option("--pointer-summarizer")])]
+        metafunc.parametrize(
+            "summarizer_source", sources, ids=lambda source: "real" if source else "stand-in"
+        )

@@ -42,9 +42,9 @@ def test_every_op_and_module_has_an_example_that_runs():
     }
 
 
-def test_pointer_summarizer_recipe(summarizer_place, capsys):
+def test_pointer_summarizer_recipe(summarizer_source, capsys):
     sizes = {"vocab_size": 40, "emb_dim": 6, "hidden_dim": 10, "is_coverage": True}
-    model = PointerSummarizer(repositories.pointer_summarizer(summarizer_place, **sizes))
+    model = PointerSummarizer(repositories.pointer_summarizer(summarizer_source, **sizes))
     batch = Articles.random(2, 6, 4, 40, "cpu")
     expected = model(batch)
     assert run_section("Drop-in modules", model=model).text.count(capsys.readouterr().out) == 1
@@ -61,8 +61,8 @@ def test_pointer_summarizer_recipe(summarizer_place, capsys):
     assert_near((result.sum_losses / real.sum(1)).mean(), expected, torch.float32)
 
 
-def test_opennmt_recipe(opennmt_place):
-    repository = repositories.opennmt(opennmt_place)
+def test_opennmt_recipe(opennmt_source):
+    repository = repositories.opennmt(opennmt_source)
     decoder = nn.ModuleDict({"attn": repository.GlobalAttention(8, attn_type="mlp")})
     model = nn.ModuleDict({"decoder": decoder, "generator": repository.CopyGenerator(8, 20, PAD)})
     criterion = repository.CopyGeneratorLoss(20, False, ignore_index=PAD)
