@@ -11,11 +11,10 @@ from bench.baseline.training import TextbookStep
 from bench.measure import Work, graphed
 from bench.scaling import FEATURE_FILES, write_manifest
 from bench.workloads import CONTENDERS, filled, twins
-from fastdims import presets
 from fastdims.data.dataset import Dataset
 from fastdims.data.prepare import Recipe, prepare
 from fastdims.data.vocabulary import Vocabulary
-from fastdims.settings import OptimizerSettings
+from fastdims.settings import OptimizerSettings, Settings
 from fastdims.training.step import TrainingStep
 
 
@@ -27,7 +26,7 @@ def test_epoch(workload, contender, measure, device, dtype, tiny, tmp_path):
     for number in range(min(rows, FEATURE_FILES)):
         np.save(tmp_path / f"{number}.npy", torch.rand(10, config.frame_feature_size).half().numpy())
     write_manifest(tmp_path / "rows.jsonl", rows, features=True)
-    settings = replace(presets.preset("paper"), model=config)
+    settings = replace(Settings.preset("paper"), model=config)
     prepared = prepare(tmp_path / "rows.jsonl", tmp_path / "prepared", Recipe(settings.frames))
     vocabulary = Vocabulary(
         filled(Vocabulary.build(prepared.texts(), settings.text).words, config.vocab_size)

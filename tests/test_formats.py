@@ -11,7 +11,7 @@ from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
-from fastdims.presets import Settings, TextSettings
+from fastdims.settings import Settings, TextSettings
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

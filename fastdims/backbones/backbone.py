@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from fastdims.backbones.image_text import ImageTextModel, is_image_text
 from fastdims.errors import InputError
 from fastdims.io.files import reading
-from fastdims.presets import FrameSettings
 from fastdims.runtime.device import fastest_dtype
+from fastdims.settings import FrameSettings
 
 
 class Backbone(nn.Module):

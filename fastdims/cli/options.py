@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fastdims.errors import InputError
+from fastdims.settings import Section, Settings
 
 Data = Annotated[Path, Argument(help="A manifest (JSON Lines, JSON, CSV or TSV), or a prepared folder.")]
 Preset = Annotated[str | None, Option(help="default or paper.")]
@@ -20,13 +21,14 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the model that --out holds.")]
 
 
-def changes(config: Path | None, assignments: list[str] | None, **named: Any) -> dict[str, Any]:
-    """The file's settings, then --set, then the options that have their own names."""
-    from fastdims.presets import flatten, read_changes
+def changes(
+    config: Path | None, assignments: list[str] | None, kind: type[Section] = Settings, /, **named: Any
+) -> dict[str, Any]:
+    """The file's settings, then --set, then the options that have their own names and were given."""
+    from fastdims.io.config import read_changes
 
-    return read_changes(config, assignments or ()) | flatten(
-        {k: v for k, v in named.items() if v is not None}
-    )
+    given = {name: value for name, value in named.items() if value is not None}
+    return read_changes(config, assignments or (), kind) | kind.flatten(given)
 
 
 def column_names(assignments: list[str] | None) -> dict[str, str]:

@@ -12,8 +12,8 @@ from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.io.files import reading
 from fastdims.model.batch import Batch
-from fastdims.presets import Settings
 from fastdims.runtime.progress import log
+from fastdims.settings import Settings
 
 SORTED_BATCHES = 50
 """Rows are sorted by length within this many batches: little padding, and still a new mix every epoch."""

@@ -12,11 +12,12 @@ from fastdims.data import shards
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
 from fastdims.data.shards import Prepared, Shard, digest, file_state
 from fastdims.errors import InputError
-from fastdims.io.files import json_line, locked, write_bytes, write_json
-from fastdims.presets import PRECOMPUTED, FrameSettings, differences
+from fastdims.io.files import json_line, write_bytes, write_json
+from fastdims.io.outputs import Outputs
 from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import progress
+from fastdims.settings import PRECOMPUTED, FrameSettings
 from fastdims.text.words import TOKENIZER
 
 SHARD_ROWS = 256
@@ -56,7 +57,7 @@ def load(data: Path, recipe: Recipe) -> Prepared:
 def require_frames(prepared: Prepared, frames: FrameSettings, feature_size: int) -> None:
     """Refuses features that a model has not learned from."""
     if prepared.frames and prepared.frames != frames:
-        raise InputError(f"{prepared.manifest}: prepared with {differences(prepared.frames, frames)}")
+        raise InputError(f"{prepared.manifest}: prepared with {prepared.frames.differences(frames)}")
     if prepared.frames and prepared.feature_size != feature_size:
         raise InputError(f"{prepared.manifest}: {prepared.feature_size} features a frame, not {feature_size}")
 
@@ -68,7 +69,7 @@ def prepare(manifest: Path, out: Path, recipe: Recipe) -> Prepared:
     job = _Job(manifest, out, recipe)
     # The second round finds nothing to do where the processes share a file system.
     rounds = [(distributed.rank(), distributed.world_size()), (0, 1)][: min(2, distributed.world_size())]
-    with locked(out, wait=True):
+    with Outputs(out, "prepare", wait=True, together=True):
         for share in rounds:
             job.split_words(*share)
             distributed.barrier()

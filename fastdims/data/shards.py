@@ -1,6 +1,5 @@
 """The files of prepared data. Each is named by a hash of all that went into it."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,24 +13,13 @@ from fastdims.data.manifest import BadRow, Row
 from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
 from fastdims.io.files import read_versioned, reading, write_bytes
-from fastdims.presets import FrameSettings
+from fastdims.io.keys import digest
+from fastdims.io.keys import file_state as file_state
+from fastdims.settings import FrameSettings
 from fastdims.text.words import TOKENIZER, split_title, split_words
 
 FORMAT_VERSION = 1
 INDEX = "prepared.json"
-
-
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]
-
-
-def file_state(file: str) -> tuple[int, int] | None:
-    """Changes when the file does."""
-    try:
-        state = Path(file).stat()
-    except OSError:
-        return None
-    return state.st_size, state.st_mtime_ns
 
 
 def is_whole(path: Path) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdims.io.files import reading, write_bytes
 from fastdims.model.config import BOS, EOS, PAD, UNK
-from fastdims.presets import TextSettings
+from fastdims.settings import TextSettings
 
 SPECIAL = {PAD: "<pad>", UNK: "<unk>", BOS: "<s>", EOS: "</s>"}
 

@@ -4,12 +4,14 @@ import json
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastdims.errors import InputError
-from fastdims.runtime import distributed
+
+PARTIAL_NAME = r"\..*\.[0-9a-f]{8}\.partial(\.[^.]*)?"
+"""Matches the names of the temporary files of `atomic`."""
 
 
 @contextmanager
@@ -31,29 +33,17 @@ def atomic(path: Path | str) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def locked(folder: Path, wait: bool) -> Iterator[None]:
-    """Keeps other jobs out of a folder. The first process of a group holds the lock for all."""
-    from filelock import FileLock, Timeout
-
-    with ExitStack() as held:
-        if distributed.rank() == 0:
-            folder.mkdir(parents=True, exist_ok=True)
-            try:
-                held.enter_context(FileLock(folder / ".lock", timeout=-1 if wait else 0))
-            except Timeout:
-                raise InputError(f"{folder}: another job is writing to it") from None
-        distributed.barrier()
-        yield
-
-
 def write_bytes(path: Path | str, data: bytes) -> None:
     with atomic(path) as partial:
         partial.write_bytes(data)
 
 
 def write_json(path: Path | str, value: Any) -> None:
-    write_bytes(path, (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode())
+    write_bytes(path, json_bytes(value))
+
+
+def json_bytes(value: Any) -> bytes:
+    return (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode()
 
 
 def json_line(value: Any) -> str:

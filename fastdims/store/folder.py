@@ -16,7 +16,7 @@ from fastdims.io.files import read_versioned, reading, write_bytes, write_json
 from fastdims.model.batch import Batch
 from fastdims.model.dims import DIMS
 from fastdims.model.predictor import Prediction, Predictor
-from fastdims.presets import Settings, flatten
+from fastdims.settings import Settings
 from fastdims.store.hub import model_folder
 from fastdims.text.words import TOKENIZER
 
@@ -63,7 +63,7 @@ class ModelFolder:
             "frames.step",
             "frames.tolerance",
         )
-        if fixed := [key for key in flatten(changes) if not key.startswith(free)]:
+        if fixed := [key for key in Settings.flatten(changes) if not key.startswith(free)]:
             raise InputError(f"{fixed[0]} was fixed when the model was trained")
         return replace(self, settings=self.settings.change(changes))
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastdims import presets
 from fastdims.errors import InputError
 from fastdims.runtime import distributed
 from fastdims.runtime.progress import log
+from fastdims.settings import Settings
 from fastdims.training.evaluation import evaluate
 from fastdims.training.loop import train
 
@@ -37,7 +37,7 @@ def ablate(
         raise InputError(f"{test}: no such file")
     for name, switches in VARIANTS.items():
         log.info(f"{name}:")
-        model, changes = out / name.lower().replace(" ", "-"), presets.flatten(settings or {}) | switches
+        model, changes = out / name.lower().replace(" ", "-"), Settings.flatten(settings or {}) | switches
         train(data, valid, model, changes, preset=preset, columns=columns, device=device, keep_finished=True)
         reports[name] = evaluate(
             model, test, checkpoints=True, with_baselines=not switches, columns=columns, device=device

@@ -6,14 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fastdims import presets
 from fastdims.data.prepare import Recipe
 from fastdims.data.shards import digest, file_state
 from fastdims.errors import InputError
-from fastdims.io.files import locked
+from fastdims.io.outputs import Outputs
 from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import log
+from fastdims.settings import Settings
 from fastdims.store.folder import WEIGHTS, ModelFolder
 from fastdims.training.checkpoints import Checkpoints, check_free, finished_epochs
 from fastdims.training.plan import make_plan
@@ -42,7 +42,7 @@ def train(
     out, start = Path(out), ModelFolder.open(init) if init else None
     if start and (preset or start.path.resolve() == out.resolve()):
         raise InputError("fine-tuning takes no preset, and needs a new folder for the model")
-    base = start.settings if start else presets.preset(preset or "default")
+    base = start.settings if start else Settings.preset(preset or "default")
     if start and not base.model.sees_video:  # it may meet its first videos
         base = base.change({"frame_feature_size": 1, "cover": True})
     if not keep_finished:
@@ -58,7 +58,7 @@ def train(
     identity = digest(asdict(settled.change({"checkpoint_minutes": 0})), inputs, origin)
     if keep_finished and not overwrite and (epochs := finished_epochs(out, identity)):
         return epochs
-    with locked(out, wait=False), ExitStack() as stack:
+    with Outputs(out, "train", together=True), ExitStack() as stack:
         resume = check_free(out, overwrite, identity)
         distributed.barrier()
         run = Run(plan, chosen, Checkpoints(out, identity, settled.training.keep))

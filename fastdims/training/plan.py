@@ -10,8 +10,8 @@ from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
-from fastdims.presets import PRECOMPUTED, FrameSettings, Settings, differences, flatten
 from fastdims.runtime.progress import log
+from fastdims.settings import PRECOMPUTED, FrameSettings, Settings
 from fastdims.store.folder import ModelFolder
 
 
@@ -42,7 +42,7 @@ def make_plan(
             or known.train_backbone > settings.frames.train_backbone
         ):
             raise InputError(
-                f"{start.path}: fine-tuning cannot change to {differences(settings.frames, known)}"
+                f"{start.path}: fine-tuning cannot change to {settings.frames.differences(known)}"
             )
     frames = settings.frames if settings.model.sees_video else None
     recipe = replace(recipe, frames=frames, need_title=settings.model.summary, saved_backbone=saved)
@@ -51,7 +51,7 @@ def make_plan(
     used = train.frames if frames else None
     if used:
         # Prepared data brings its own frame settings, unless the user asked for others.
-        asked = {key: value for key, value in flatten(changes).items() if key.startswith("frames.")}
+        asked = {key: value for key, value in Settings.flatten(changes).items() if key.startswith("frames.")}
         wanted = replace(settings, frames=used).change(asked).frames
         require_frames(train, settings.frames if keeps_frames else wanted, train.feature_size)
         if used.train_backbone and (used.backbone in ("pixels", PRECOMPUTED) or is_image_text(used.backbone)):

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastdims import presets
 from fastdims.backbones.backbone import load_backbone
 from fastdims.data.dataset import Dataset
 from fastdims.data.shards import Prepared, digest
@@ -17,7 +16,7 @@ from fastdims.errors import InputError
 from fastdims.model.dims import DIMS
 from fastdims.runtime import distributed
 from fastdims.runtime.progress import log, progress
-from fastdims.settings import OptimizerSettings
+from fastdims.settings import PRECOMPUTED, OptimizerSettings
 from fastdims.store.folder import TUNED, LoadedModel, ModelFolder
 from fastdims.training.checkpoints import Checkpoints, Position, diverged
 from fastdims.training.end_to_end import EndToEnd
@@ -63,7 +62,7 @@ class Run:
     def begin(self, start: ModelFolder | None, saved_backbone: Path | None, resume: bool) -> None:
         settings, own, out = self.folder.settings, self.settings, self.folder.path
         frames, backbone = settings.frames, None
-        by_name = frames.backbone == presets.PRECOMPUTED or settings.model.pretrained_similarity
+        by_name = frames.backbone == PRECOMPUTED or settings.model.pretrained_similarity
         if settings.model.sees_video and not by_name:
             backbone = load_backbone(frames, torch.device("cpu"), saved_backbone)
         pretrained = backbone.serialised() if backbone else None

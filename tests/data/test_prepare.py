@@ -16,7 +16,7 @@ from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
 from fastdims.io.images import read_image
 from fastdims.model.config import EOS
-from fastdims.presets import FrameSettings, Settings
+from fastdims.settings import FrameSettings, Settings
 from tests.corpora import (
     PIXELS,
     feature_rows,

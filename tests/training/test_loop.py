@@ -12,7 +12,7 @@ from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
 from fastdims.data.prepare import Recipe, load
 from fastdims.errors import InputError
-from fastdims.io.files import locked
+from fastdims.io.outputs import locked
 from fastdims.training import loop, run
 from fastdims.training.evaluation import evaluate
 from tests.corpora import (
