@@ -50,6 +50,15 @@ def json_line(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False) + "\n"
 
 
+def peek_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file that may or may not be ours. For any other file, or none, it is empty."""
+    try:
+        value = json.loads(path.read_bytes()) if path.stat().st_size < 2**28 else None
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
 def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     """Reads a JSON file that fastdims wrote, of a format up to `newest`."""
     with reading(path):

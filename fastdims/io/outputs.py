@@ -70,6 +70,7 @@ class Outputs:
         self.folder, self.owner = Path(folder), owner
         self.staging_folder = self.folder / f".fastdims-staging-{digest(owner)[:8]}"
         self._wait, self._together = wait, together
+        self._holds_the_lock = not together or distributed.rank() == 0
         self._inputs = _identities(inputs)
         self._adopted: set[str] = set()
         self._held: ExitStack | None = None
@@ -77,21 +78,23 @@ class Outputs:
 
     def __enter__(self) -> Self:
         with ExitStack() as held:
-            if not self._together or distributed.rank() == 0:
+            if self._holds_the_lock:
                 held.enter_context(locked(self.folder, self._wait))
-                self._entries = self._read_record(compact=True)
             if self._together:
                 distributed.barrier()
-                if distributed.rank():
-                    self._entries = self._read_record()
+                self.folder.mkdir(parents=True, exist_ok=True)  # the machines may share no disk
+            self._entries = self._read_record()
             self._held = held.pop_all()
         self._record_adopted()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        held, self._held = self._held, None
-        if held:
-            held.close()
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        with self._held or ExitStack():
+            self._held = None
+            if not error_type and self._together:
+                distributed.barrier()
+            if not error_type and self._holds_the_lock:
+                self._compact_record()
 
     def protect(self, inputs: Inputs) -> None:
         """Adds input files, such as those that a manifest turns out to name."""
@@ -129,7 +132,11 @@ class Outputs:
         for name in names:
             if not _is_inside(name):
                 raise InputError(f"{name}: an output must lie inside {self.folder}")
-            _require_replaceable(self.folder / name, self._inputs, is_own=self.owns(name))
+            is_own = self.owns(name)
+            if not is_own and self._together and (self.folder / name).exists():
+                self._entries = self._read_record()  # another process of the group may have just written it
+                is_own = self.owns(name)
+            _require_replaceable(self.folder / name, self._inputs, is_own)
 
     @contextmanager
     def replacing(self, name: str) -> Iterator[Path]:
@@ -182,6 +189,8 @@ class Outputs:
         self.check(*(names := list(names)))
         for name in names:
             (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with (staged / name).open("rb+") as file:
+                os.fsync(file.fileno())
             self._record(name, _content_hash(staged / name))
             (staged / name).replace(path)
         return names
@@ -220,7 +229,7 @@ class Outputs:
             record.write(b"\n" + json.dumps(entry).encode())
         _add(self._entries, entry)
 
-    def _read_record(self, compact: bool = False) -> dict[str, list[_Entry]]:
+    def _read_record(self) -> dict[str, list[_Entry]]:
         entries: dict[str, list[_Entry]] = {}
         path = self.folder / RECORD
         lines = path.read_bytes().splitlines() if path.is_file() else []
@@ -231,10 +240,23 @@ class Outputs:
                     _add(entries, entry)
             except (ValueError, TypeError):
                 continue  # cut short by a kill, before its file was in place
-        if compact and len(lines) > 100 + 4 * len(entries):
-            kept = (entry for versions in entries.values() for entry in versions)
-            write_bytes(path, "".join(json.dumps(entry) + "\n" for entry in kept).encode())
         return entries
+
+    def _compact_record(self) -> None:
+        """Leaves one line a file, in order, so that the record does not depend on how often a job stopped."""
+        lines = []
+        for name, versions in sorted(self._read_record().items()):
+            if (path := self.folder / name).is_file():
+                earlier, latest = versions[0], versions[-1]
+                never_replaced = latest.content not in (
+                    earlier.content,
+                    _ANY_CONTENT,
+                ) and earlier.content == _content_hash(path)
+                lines.append(json.dumps(earlier if never_replaced else latest) + "\n")
+        if lines:
+            write_bytes(self.folder / RECORD, "".join(lines).encode())
+        else:
+            (self.folder / RECORD).unlink(missing_ok=True)
 
 
 @contextmanager

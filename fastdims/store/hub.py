@@ -6,7 +6,18 @@ from fastdims.errors import InputError
 
 
 def model_folder(folder_or_hub_id: Path | str, files: list[str] | None = None) -> Path:
-    """From the hub, fetches `files` or else all."""
+    """The folder of a model, fetched first if it is on the Hub.
+
+    Args:
+        folder_or_hub_id: A folder, or `owner/name`.
+        files: Patterns of the files to fetch. The default is all.
+
+    Returns:
+        A folder on this machine.
+
+    Example:
+        >>> model_folder("owner/name", ["config.json"])
+    """
     if (path := Path(folder_or_hub_id).expanduser()).exists():
         return path
     name = str(folder_or_hub_id)
