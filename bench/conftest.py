@@ -6,7 +6,7 @@ import torch
 
 from bench import measure as measuring
 from bench.workloads import WORKLOADS
-from fastdims.model.graphs import default_precision
+from fastdims.runtime.device import fastest_dtype
 
 SECONDS_A_CASE = 1.5
 WARM_UP_SECONDS = 0.5
@@ -34,7 +34,7 @@ def device():
 
 @pytest.fixture(scope="session")
 def dtype(device):
-    return default_precision(device)
+    return fastest_dtype(device, large=False)
 
 
 @pytest.fixture(scope="session")

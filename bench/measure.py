@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastdims.model.graphs import no_collection
 from fastdims.ops.products import project
+from fastdims.runtime.capture import no_collection
 
 Job = Callable[[], Any]
 

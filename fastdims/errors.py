@@ -3,3 +3,8 @@
 
 class InputError(ValueError):
     """A file, row or setting cannot be used. The message is one line and names it."""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]

@@ -13,6 +13,11 @@ from fastdims.errors import InputError
 from fastdims.memory import tune_memory
 from fastdims.runtime.progress import log
 
+_OUT_OF_MEMORY = (
+    "the GPU ran out of memory; with --set, lower batch_size (in training), source_length or count "
+    "(of frames), or use --device cpu"
+)
+
 app = typer.Typer(
     help="A summary and a cover frame from a news article and its video.",
     no_args_is_help=True,
@@ -58,4 +63,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         named = isinstance(error, OSError) and error.filename and error.strerror
         message = f"{error.filename}: {error.strerror}" if named else str(error)  # type: ignore[union-attr]
         print("error:", " ".join(message.split("\n")), file=sys.stderr)
+        sys.exit(1)
+    except RuntimeError as error:
+        if "out of memory" not in str(error):  # torch and CUDA each have their own class for it
+            raise
+        print(f"error: {_OUT_OF_MEMORY}", file=sys.stderr)
         sys.exit(1)

@@ -1,12 +1,17 @@
 """The command that says what runs here."""
 
-from typer import Exit
+from typing import Annotated
+
+from typer import Exit, Option
 
 from fastdims.cli import options
 
 
-def doctor(device: options.Device = None) -> None:
-    """Say what runs here, and on a GPU check each kernel."""
+def doctor(
+    device: options.Device = None,
+    again: Annotated[bool, Option("--again", help="Repeat the checks that are cached.")] = False,
+) -> None:
+    """Say what runs here, and on a GPU show the check of each kernel and graph."""
     import platform
     from importlib import metadata
 
@@ -28,13 +33,23 @@ def doctor(device: options.Device = None) -> None:
         print(f"{'video':<14}{': '.join(decode_path())}")
     except ImportError as error:
         print(f"{'video':<14}cannot be read: {error}")
-    if not on_gpu:
-        print(f"{'kernels':<14}not checked: without a GPU every op takes its PyTorch path")
-        return
-    from fastdims.training.selfcheck import check_kernels
+    from fastdims.ops.trust import why_no_kernels
+    from fastdims.runtime import verdicts
+    from fastdims.training.selfcheck import rehearse, unused_kernels
 
-    failed = False
-    for kernel, fault in check_kernels(chosen):
-        print(f"{'kernel':<14}{kernel}: {'ok' if fault is None else f'FAILED: {fault}'}")
-        failed |= fault is not None
-    raise Exit(int(failed))
+    if cause := why_no_kernels(chosen):
+        print(f"{'kernels':<14}none run, and every op takes its PyTorch path: {cause}")
+    if not on_gpu:
+        return
+    if again:
+        verdicts.forget(chosen)
+    rehearse(chosen)
+    for variable in ("FASTDIMS_KERNELS", "FASTDIMS_GRAPHS"):
+        if (forced := verdicts.switch(variable)) is not None:
+            print(f"{'unchecked':<14}{variable} is {'on' if forced else 'off'}")
+    for subject, verdict in verdicts.consulted().items():
+        print(f"{'check':<14}{subject}: {verdict}")
+    if not cause and verdicts.switch("FASTDIMS_KERNELS") is None:
+        for kernel in unused_kernels():
+            print(f"{'check':<14}{kernel}: not used, as the default model's does not fit this card")
+    raise Exit(int(any(verdict.fault for verdict in verdicts.consulted().values())))

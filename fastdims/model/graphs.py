@@ -1,48 +1,28 @@
 """Runs a function of a batch as CUDA graphs, one set for each of a few padded shapes."""
 
-import gc
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fastdims.model.batch import Batch
-from fastdims.ops.dispatch import is_ampere_or_newer
+from fastdims.model.buckets import load, padded_shapes
+from fastdims.runtime.agreement import disagreement
+from fastdims.runtime.capture import between_captures, capture, on_stream
+from fastdims.runtime.verdicts import Verdict, switch, verdict_on
 
 Result = TypeVar("Result")
 Stages = Callable[[Batch], Iterator[Result]]
 
-# The second dimension of these fields is padded to a bucket of this unit. The kernels skip the padding.
-_UNITS = {"source": 64, "target": 32, "frames": 5, "similarity": 5}
-
-
-def bucket(size: int, unit: int = 1) -> int:
-    """The least of unit * (1, 2, 3, 4, 6, 8, 12, 16, ...) that holds `size`."""
-    units = max(1, -(-size // unit))
-    power = 1 << (units - 1).bit_length()
-    return unit * (power * 3 // 4 if units <= power * 3 // 4 else power)
-
-
-def padded_shapes(batch: Batch) -> tuple[tuple[int, ...] | None, ...]:
-    def padded(name: str, shape: torch.Size) -> tuple[int, ...]:
-        second = (bucket(shape[1], _UNITS[name]),) if name in _UNITS else ()
-        return bucket(shape[0]), *second, *shape[2:]
-
-    return tuple(
-        None if value is None else padded(name, value.shape) for name, value in batch._asdict().items()
-    )
-
-
-def load(static: Batch, batch: Batch) -> None:
-    """Copy a batch into larger tensors, and make the rest of them padding."""
-    for name, buffer, value in zip(Batch._fields, static, batch, strict=True):
-        if buffer is None or value is None:
-            continue
-        if buffer.shape != value.shape:
-            buffer.fill_(-1 if name == "cover" else 0)
-        buffer[tuple(map(slice, value.shape))].copy_(value, non_blocking=True)
+_LARGE_POOL = 2**30
+"""In bytes. An eager run needs as much again, so graphs that hold more give way to a new shape's."""
+_REPLAY_TOLERANCE = 0.05  # both runs launch the same kernels, but a few of torch's sum in no fixed order
 
 
 @dataclass
@@ -50,22 +30,57 @@ class _Recording(Generic[Result]):
     batch: Batch
     stage_count: int = 0
     stages: list[tuple[torch.cuda.CUDAGraph, Result]] = field(default_factory=list)
+    in_thread: threading.local = field(default_factory=threading.local)
+    """Has `is_warm` in the threads that have run this shape eagerly."""
 
 
 class Graphs(Generic[Result]):
-    """`stages` yields results by work that depends on the batch's shape alone and reads nothing back.
+    """Runs `stages`, which yields results by work that depends on the batch's shape alone.
 
-    A new shape runs eagerly, which also compiles its kernels. At its second use each stage is captured, and
-    from then on replayed. A result lies in the graphs' shared memory: copy it before the next call.
-    Every call passes the same `stages`: holding its owner's method would keep the graphs alive in a cycle.
+    A new shape runs eagerly, which also checks and compiles its kernels. At its second use each stage is
+    captured, and from then on replayed. A result lies in the graphs' shared memory: copy it before the next
+    call. Every call passes the same `stages`: holding its owner's method would keep the graphs alive.
+
+    Args:
+        device: A GPU.
+        subject: With `case`, names the work for the verdict on whether a replay equals an eager run.
+        case: Its sizes and type.
+        state: The tensors that the stages change in place.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, subject: str, case: str, state: Sequence[Tensor] = ()) -> None:
+        self._stream = torch.cuda.Stream(device)
+        self._device, self._subject, self._case, self._state = self._stream.device, subject, case, state
         self._recordings: dict[object, _Recording[Result]] = {}
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
+        self._trusted = switch("FASTDIMS_GRAPHS")
 
     def __call__(self, stages: Stages[Result], batch: Batch) -> Iterator[Result]:
+        if self._trusted is False:
+            yield from stages(batch.to(self._device))
+            return
+        recording = self._loaded(batch)
+        if not recording.stage_count:
+            yield self._warm_up(stages, recording)
+            return
+        if self._trusted is None:
+            check = partial(self._check, stages, recording)
+            self._trusted = not verdict_on(self._subject, self._case, self._device, check).fault
+            yield from self(stages, batch)
+            return
+        if not (recording.stages or hasattr(recording.in_thread, "is_warm")):
+            # Each thread makes its own cuBLAS and cuDNN handles, which it may not do in a capture.
+            result = self._warm_up(stages, recording)
+            self._capture(stages, recording)
+            yield result
+            return
+        if not recording.stages:
+            self._capture(stages, recording)
+        for graph, result in recording.stages:
+            graph.replay()
+            yield result
+
+    def _loaded(self, batch: Batch) -> _Recording[Result]:
         shapes = padded_shapes(batch)
         if shapes not in self._recordings:
             buffers = (
@@ -73,54 +88,69 @@ class Graphs(Generic[Result]):
                 for value, shape in zip(batch, shapes, strict=True)
             )
             self._recordings[shapes] = _Recording(Batch._make(buffers))
-        recording = self._recordings[shapes]
-        load(recording.batch, batch)
+        load(self._recordings[shapes].batch, batch)
+        return self._recordings[shapes]
 
-        if not recording.stage_count:
-            with self._on_capture_stream():
-                results = list(stages(recording.batch))
-            recording.stage_count = len(results)
-            yield results[-1]
-            return
-        if not recording.stages:
-            with self._on_capture_stream(), no_collection():
-                running = stages(recording.batch)
-                recording.stages = [self._capture(running) for _ in range(recording.stage_count)]
-        for graph, result in recording.stages:
-            graph.replay()
-            yield result
+    def _warm_up(self, stages: Stages[Result], recording: _Recording[Result]) -> Result:
+        if self._pool_bytes > _LARGE_POOL:
+            self._release()
+        with on_stream(self._stream):
+            results = list(stages(recording.batch))
+        recording.stage_count, recording.in_thread.is_warm = len(results), True
+        return results[-1]
 
-    def _capture(self, stages: Iterator[Result]) -> tuple[torch.cuda.CUDAGraph, Result]:
-        graph = torch.cuda.CUDAGraph()
-        # Other threads go on decoding video and pinning memory meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            return graph, next(stages)
+    def _capture(self, stages: Stages[Result], recording: _Recording[Result]) -> None:
+        next_stage = partial(next, stages(recording.batch))
+        recording.stages = [
+            capture(next_stage, self._stream, self._pool) for _ in range(recording.stage_count)
+        ]
+        segments = torch.cuda.memory_snapshot(self._pool)
+        self._pool_bytes = sum(segment["total_size"] for segment in segments)
+
+    def _release(self) -> None:
+        """Each shape is captured again when it next comes."""
+        with between_captures():
+            for recording in self._recordings.values():
+                recording.stages = []
+            self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
+            torch.cuda.empty_cache()
+
+    def _check(self, stages: Stages[Result], recording: _Recording[Result]) -> Verdict:
+        """Runs this very batch eagerly and by replay, and leaves no trace of either."""
+        with self._undone() as outcome:
+            expected = outcome(self._warm_up(stages, recording))
+        with self._undone() as outcome:
+            self._capture(stages, recording)
+            for graph, _ in recording.stages:
+                graph.replay()
+            _, last_result = recording.stages[-1]
+            actual = outcome(last_result)
+        if fault := disagreement(actual, expected, _REPLAY_TOLERANCE):
+            self._release()
+        return Verdict(fault)
 
     @contextmanager
-    def _on_capture_stream(self) -> Iterator[None]:
-        main = torch.cuda.current_stream(self._device)
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):
-            yield
-        main.wait_stream(self._stream)
+    def _undone(self) -> Iterator[Callable[[Result], list[Tensor]]]:
+        """Yields a function that gives a result's scores and the state's change, on the CPU."""
+        before = [tensor.to("cpu", copy=True) for tensor in self._state]
+
+        def outcome(result: Result) -> list[Tensor]:
+            scores = [leaf for leaf in tree_leaves(result) if leaf is not None and leaf.is_floating_point()]
+            changes = [now.cpu().float() - old.float() for now, old in zip(self._state, before, strict=True)]
+            return [*(score.cpu() for score in scores), *changes]
+
+        try:
+            with torch.random.fork_rng([self._device]):
+                yield outcome
+        finally:
+            for tensor, old in zip(self._state, before, strict=True):
+                tensor.copy_(old)
 
 
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Collecting a dead graph while another is being captured is a CUDA error."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-def runner(device: torch.device) -> Callable[[Stages[Any], Batch], Iterator[Any]]:
-    """Runs stages on `device`: as graphs on a GPU, and as they are elsewhere."""
-    return Graphs(device) if device.type == "cuda" else lambda stages, batch: stages(batch.to(device))
-
-
-def default_precision(device: torch.device) -> torch.dtype:
-    return torch.bfloat16 if is_ampere_or_newer(device) else torch.float32
+def runner(
+    device: torch.device, subject: str, case: str, state: Sequence[Tensor] = ()
+) -> Callable[[Stages[Any], Batch], Iterator[Any]]:
+    """Runs stages on `device`: as `Graphs` on a GPU, and as they are elsewhere."""
+    if device.type == "cuda":
+        return Graphs(device, subject, case, state)
+    return lambda stages, batch: stages(batch.to(device))

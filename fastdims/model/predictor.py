@@ -1,8 +1,10 @@
 """Summaries and cover scores from a trained model."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from copy import deepcopy
 from itertools import chain
+from threading import Lock
 from typing import NamedTuple
 
 import torch
@@ -10,8 +12,9 @@ from torch import Tensor
 
 from fastdims.model.batch import Batch
 from fastdims.model.dims import DIMS
-from fastdims.model.graphs import default_precision, runner
+from fastdims.model.graphs import runner
 from fastdims.nn.beam_search import Progress, finish
+from fastdims.runtime.device import fastest_dtype
 from fastdims.settings import SearchSettings
 
 
@@ -28,6 +31,7 @@ class Prediction(NamedTuple):
 class Predictor:
     """On a GPU, runs in bf16 as CUDA graphs. Copies the model unless it is ready to run as it is."""
 
+    @torch.inference_mode(False)
     def __init__(
         self,
         model: DIMS,
@@ -36,14 +40,23 @@ class Predictor:
         dtype: torch.dtype | None = None,
     ) -> None:
         device = torch.device(device)
-        weight, dtype = model.embedding.weight, dtype or default_precision(device)
+        weight, dtype = model.embedding.weight, dtype or fastest_dtype(device, large=False)
         if model.training or (weight.device, weight.dtype) != (device, dtype):
             model = deepcopy(model).to(device, dtype).eval()
         self.model, self.settings = model, settings
-        self._run = runner(device)
+        weights = sum(weight.numel() for weight in model.parameters())
+        case = f"{weights:,} weights, {settings.beams} beams, {settings.max_length} words, {dtype}"
+        self._run = runner(device, "the search's graph", case)
+        # Graphs read and write the same memory in every call.
+        self._one_at_a_time = Lock() if device.type == "cuda" else nullcontext()
 
+    @torch.inference_mode(False)  # the graphs' buffers must also serve later calls outside it
     @torch.no_grad()
     def __call__(self, batch: Batch) -> Prediction:
+        with self._one_at_a_time:
+            return self._predict(batch)
+
+    def _predict(self, batch: Batch) -> Prediction:
         rows, stages = len(batch.source), self._run(self._stages, batch._replace(target=None, cover=None))
         progress, covers = next(stages)
         if covers is not None and batch.frames is not None:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.beam_select import beam_select
-from fastdims.ops.dispatch import uses_kernels
+from fastdims.ops.beam_select import BEAM_SELECT, beam_select
 from fastdims.settings import SearchSettings
 
 _STEPS_A_STAGE = 6  # a GPU is asked whether all articles are done only this often
@@ -105,13 +104,19 @@ def search_stages(
         filled(pad, settings.n_best, longest), filled(-math.inf, settings.n_best, dtype=torch.float32)
     )
     finished, done, running = result, filled(False, dtype=torch.bool), None
+    widths = {
+        "beams": beams,
+        "longest": longest,
+        "n_best": settings.n_best,
+        "no_repeat_ngram": settings.no_repeat_ngram,
+    }
     rules = (
         eos,
         pad,
         settings.min_length,
         settings.length_penalty,
         settings.no_repeat_ngram,
-        uses_kernels(totals),
+        BEAM_SELECT.runs(totals, widths),
     )
 
     for index in range(longest):

@@ -1,14 +1,17 @@
 """Additive attention (Bahdanau et al. 2015), with the coverage term of See et al. 2017."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
 from fastdims.ops.products import row_products
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 _CACHED_ELEMENTS = 1 << 18  # for each thread
 _GPU_ELEMENTS = 1 << 24
@@ -42,7 +45,9 @@ def additive_attention(
         raise ValueError("coverage and coverage_weight must be given together")
 
     query, keys, vector, values = autocast_inputs(query, keys, vector, values)
-    attention = _additive_weights(query, keys, vector, mask, coverage, coverage_weight)
+    widths = {"width": vector.shape[0], "masked": mask is not None, "covered": coverage is not None}
+    kernel = query.numel() > 0 and keys.numel() > 0 and _KERNEL.runs(query, widths)
+    attention = _additive_weights(query, keys, vector, mask, coverage, coverage_weight, kernel)
     return torch.bmm(attention, values), attention
 
 
@@ -54,8 +59,9 @@ def _additive_weights(
     mask: Tensor | None,
     coverage: Tensor | None,
     coverage_weight: Tensor | None,
+    kernel: bool,
 ) -> Tensor:
-    if uses_kernels(query) and query.numel() and keys.numel():
+    if kernel:
         from fastdims_kernels import additive_attention as kernels
 
         return kernels.forward(query, keys, vector, mask, coverage, coverage_weight)
@@ -95,8 +101,8 @@ def _feature_blocks(
             yield rows, steps, features.sigmoid_()
 
 
-def _gradients_like(_: Tensor, *inputs: Tensor | None) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs if tensor is not None]
+def _gradients_like(_: Tensor, *inputs: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in inputs if isinstance(tensor, Tensor)]
 
 
 @custom_op(_gradients_like)
@@ -107,8 +113,9 @@ def _additive_scores_backward(
     vector: Tensor,
     coverage: Tensor | None,
     coverage_weight: Tensor | None,
+    kernel: bool,
 ) -> list[Tensor]:
-    if uses_kernels(query) and query.numel() and keys.numel():
+    if kernel:
         from fastdims_kernels import additive_attention as kernels
 
         return kernels.backward(d_scores, query, keys, vector, coverage, coverage_weight)
@@ -146,15 +153,32 @@ def _additive_scores_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    query, keys, vector, _, coverage, coverage_weight = inputs
+    query, keys, vector, _, coverage, coverage_weight, ctx.kernel = inputs
     ctx.save_for_backward(output, query, keys, vector, coverage, coverage_weight)
 
 
 def _backward(ctx: Any, d_attention: Tensor) -> tuple[Tensor | None, ...]:
     attention, *inputs = ctx.saved_tensors
     d_scores = torch.ops.aten._softmax_backward_data(d_attention, attention, 2, attention.dtype)
-    d_query, d_keys, d_vector, *of_coverage = _additive_scores_backward(d_scores, *inputs)
-    return d_query, d_keys, d_vector, None, *(of_coverage or (None, None))
+    d_query, d_keys, d_vector, *of_coverage = _additive_scores_backward(d_scores, *inputs, ctx.kernel)
+    return d_query, d_keys, d_vector, None, *(of_coverage or (None, None)), None
 
 
 torch.library.register_autograd(_additive_weights, _backward, setup_context=_save)  # type: ignore[arg-type]
+
+
+def _trial(draw: Draw, *, width: int, masked: bool, covered: bool) -> Callable[[], Any]:
+    rows, steps, source = 2, 3, 40
+    return partial(
+        additive_attention,
+        query=draw.normal(rows, steps, width),
+        keys=draw.normal(rows, source, width),
+        vector=draw.normal(width, scale=width**-0.5),
+        values=draw.normal(rows, source, 16),
+        mask=draw.ids(rows, source, below=4) > 0 if masked else None,
+        coverage=draw.normal(rows, steps, source) if covered else None,
+        coverage_weight=draw.normal(width, scale=0.3) if covered else None,
+    )
+
+
+_KERNEL = Kernel("additive attention kernel", _trial)

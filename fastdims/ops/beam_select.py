@@ -5,6 +5,7 @@ within the first K ranks replaces the worst finished hypothesis, if it scores hi
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.dispatch import custom_op
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 
 def _allocate(log_probs: Tensor, ids: Tensor, totals: Tensor, history: Tensor, *_: Any) -> tuple[Tensor, ...]:
@@ -81,3 +84,43 @@ def beam_select(
     banned[..., longest].fill_(early_end)
     torch.le(totals[:, 0] * best_scale, finished_scores[:, -1], out=done)
     return totals, history, words.gather(1, alive), parents.gather(1, alive)
+
+
+def _trial(draw: Draw, *, beams: int, longest: int, n_best: int, no_repeat_ngram: int) -> Callable[[], Any]:
+    articles, step, eos = 4, longest // 2, 3
+    log_probs = (draw.normal(articles, beams, beams + 1).detach() - 5).sort(descending=True).values
+    # A beam's candidates are distinct, and the few ids make n-grams repeat.
+    ids = draw.ids(articles, beams, 1, below=3) + torch.arange(2, beams + 3, device=draw.device)
+    totals = draw.normal(articles, beams).detach()
+    history = F.pad(draw.ids(articles, beams, step, below=2) + 4, (0, longest - step))
+    banned = history.new_full((articles, beams, longest + 1), -1)
+    scores, words = (
+        totals.new_full((articles, n_best), -math.inf),
+        history.new_zeros(articles, n_best, longest),
+    )
+    done = history.new_zeros(articles, dtype=torch.bool)
+
+    def select() -> tuple[Tensor, ...]:
+        outputs = beam_select(
+            log_probs,
+            ids,
+            totals,
+            history,
+            banned,
+            finished_scores=scores,
+            finished_words=words,
+            done=done,
+            step=step,
+            eos=eos,
+            pad=0,
+            min_length=0,
+            length_penalty=1.0,
+            no_repeat_ngram=no_repeat_ngram,
+            kernel=BEAM_SELECT.runs(totals, widths={}),
+        )
+        return *outputs, banned, scores.sort().values, words.sum(1), done
+
+    return select
+
+
+BEAM_SELECT = Kernel("beam selection kernel", _trial)

@@ -4,7 +4,8 @@ Where the recurrent weights fit on chip, the kernel keeps them there and runs a 
 Otherwise cuDNN or oneDNN does the work.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, shared_memory, uses_kernels
+from fastdims.ops.dispatch import autocast_inputs, custom_op, shared_memory
 from fastdims.ops.library_lstm import library_bilstm
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 _WEIGHTS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh": "4H"}
 
@@ -38,7 +41,8 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     x, *weights = autocast_inputs(x, *weights)
     if lengths is None:
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)
-    if uses_kernels(x) and _fits_on_chip(x, hidden_size):
+    widths, counts = {"inputs": x.shape[2], "hidden": hidden_size}, {"rows": x.shape[0], "steps": x.shape[1]}
+    if _fits_on_chip(x, hidden_size) and _KERNEL.runs(x, widths, counts):
         return _bilstm(x, lengths, list(weights))[:3]
     return library_bilstm(x, lengths, weights)
 
@@ -122,3 +126,14 @@ def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
 
 
 torch.library.register_autograd(_bilstm, _backward, setup_context=_save)
+
+
+def _trial(draw: Draw, *, inputs: int, hidden: int, rows: int = 16, steps: int = 64) -> Callable[[], Any]:
+    weights = []
+    for _direction in range(2):
+        weights += [draw.weight(4 * hidden, inputs), draw.weight(4 * hidden, hidden)]
+        weights += [draw.normal(4 * hidden, scale=0.3), draw.normal(4 * hidden, scale=0.3)]
+    return partial(bilstm, draw.normal(rows, steps, inputs), draw.lengths(rows, steps), weights)
+
+
+_KERNEL = Kernel("BiLSTM kernel", _trial, timed=True)

@@ -1,14 +1,18 @@
 """Co-attention (eq. 8-10): words attend to segments and segments to words, over one set of scores."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import autocast_inputs, custom_op
 from fastdims.ops.linear import bmm, linear
 from fastdims.ops.masks import length_mask
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 Normalize = Literal["softmax", "none"]
 
@@ -63,7 +67,8 @@ def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
     # The kernels compute a score once for every 256 columns. Where that is dear and the scores
     # are no larger than the input, library products do better.
     wide = size > 256 and 64 < few <= size
-    if uses_kernels(long) and short.numel() and not (associative or wide):
+    widths, counts = {"width": size, "softmax": softmax}, {"long": many, "short": few}
+    if short.numel() and not (associative or wide) and _KERNEL.runs(long, widths, counts):
         long_output, short_output, *_ = _co_attention(*sides_and_softmax)
         return long_output, short_output
 
@@ -160,3 +165,23 @@ def _backward(ctx: Any, upstream: list[Tensor | None]) -> tuple[Tensor | None, .
 
 
 torch.library.register_autograd(_co_attention, _backward, setup_context=_save)  # type: ignore[arg-type]
+
+
+def _trial(draw: Draw, *, width: int, softmax: bool, long: int = 64, short: int = 2) -> Callable[[], Any]:
+    # Just above half of a power of two, the tiles are the same, ragged, and within the kernel's range.
+    rows, words, segments = 2, long // 2 + 1, short // 2 + 1
+    return partial(
+        co_attention,
+        text=draw.normal(rows, words, width, scale=0.5),
+        video=draw.normal(rows, segments, width, scale=0.5),
+        text_weight=draw.weight(width, width),
+        text_bias=draw.normal(width, scale=0.3),
+        video_weight=draw.weight(width, width),
+        video_bias=draw.normal(width, scale=0.3),
+        text_lengths=draw.lengths(rows, words),
+        video_lengths=draw.lengths(rows, segments),
+        normalize="softmax" if softmax else "none",
+    )
+
+
+_KERNEL = Kernel("co-attention kernel", _trial)

@@ -6,6 +6,8 @@ Only source words differ from log p + log softmax(z), so the mixture is taken th
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,9 +15,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, custom_op
 from fastdims.ops.pointer_loss import largest_slope
 from fastdims.ops.pointer_topk import summed_attention
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 
 def copy_distribution(
@@ -33,7 +37,8 @@ def copy_distribution(
     check.integer("source_ids", source_ids, "B S")
     if not 0 < logits.shape[2] <= extended_size:
         raise ValueError(f"extended_size must be at least V={logits.shape[2]}, and V at least 1")
-    return _copy_distribution(logits, gate_logit, attention, source_ids, extended_size, uses_kernels(logits))
+    kernel = _KERNEL.runs(logits, widths={}, counts={"vocabulary": logits.shape[2]})
+    return _copy_distribution(logits, gate_logit, attention, source_ids, extended_size, kernel)
 
 
 def _allocate_forward(logits: Tensor, *arguments: Any) -> Tensor:
@@ -135,3 +140,18 @@ def _backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
 
 
 torch.library.register_autograd(_copy_distribution, _backward, setup_context=_save)
+
+
+def _trial(draw: Draw, *, vocabulary: int = 8192) -> Callable[[], Any]:
+    rows, steps, source = 2, 8, 40
+    return partial(
+        copy_distribution,
+        logits=draw.normal(rows, steps, vocabulary),
+        gate_logit=draw.normal(rows, steps),
+        attention=draw.attention(rows, steps, source),
+        source_ids=vocabulary - draw.ids(rows, source, below=min(vocabulary, 20)),
+        extended_size=vocabulary + 1,
+    )
+
+
+_KERNEL = Kernel("copy distribution kernel", _trial)

@@ -3,14 +3,18 @@
 logit = F_c(g1 S^c + g2 S' + (1 - g1 - g2) M) + MATCH_SCALE cos(M, wanted),    g = sigmoid(fusion_logits)
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.dispatch import accumulator_type, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, custom_op
 from fastdims.ops.masks import length_mask
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 MATCH_SCALE = 5.0  # a bounded term cannot learn a small corpus by heart
 
@@ -29,7 +33,13 @@ def cover_logits(
 
     frames [B, G, L, D]; conditional and aware [B, G, D]; fusion_logits [B, 2]; weight [1, D]; wanted [B, D].
     """
-    if uses_kernels(frames):
+    widths = {
+        "width": frames.shape[3],
+        "segment_length": frames.shape[2],
+        "aware": aware is not None,
+        "matching": wanted is not None,
+    }
+    if _KERNEL.runs(frames, widths):
         return _cover_logits(frames, frame_count, conditional, aware, fusion_logits, weight, bias, wanted)
     first, second = fusion_logits.sigmoid()[:, None, None].split(1, 3)
     own = F.linear(frames, weight)
@@ -110,3 +120,21 @@ def _backward(ctx: Any, d_logits: Tensor) -> tuple[Any, ...]:
 
 
 torch.library.register_autograd(_cover_logits, _backward, setup_context=_save)
+
+
+def _trial(draw: Draw, *, width: int, segment_length: int, aware: bool, matching: bool) -> Callable[[], Any]:
+    rows, segments = 8, 2
+    return partial(
+        cover_logits,
+        frames=draw.normal(rows, segments, segment_length, width),
+        frame_count=draw.lengths(rows, segments * segment_length),
+        conditional=draw.normal(rows, segments, width),
+        aware=draw.normal(rows, segments, width) if aware else None,
+        fusion_logits=draw.normal(rows, 2),
+        weight=draw.weight(1, width),
+        bias=draw.normal(1),
+        wanted=draw.normal(rows, width) if matching else None,
+    )
+
+
+_KERNEL = Kernel("cover score kernel", _trial)

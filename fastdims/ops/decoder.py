@@ -4,6 +4,8 @@ The gradient runs the recurrence backwards by hand. It recomputes the [S, A] act
 them, and takes each weight's gradient as one product after the loop. Steps past a row's length cost nothing.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +14,10 @@ from torch import Tensor
 from fastdims.ops import decoder_loop
 from fastdims.ops.checks import Arguments
 from fastdims.ops.decoder_attention import AttentionWeights, Memory
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
 from fastdims.ops.linear import linear
-
-# Each row's program reads them every step; past this, cuBLAS takes over.
-_LARGEST_KERNEL_WEIGHT_BYTES = 1 << 21
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 
 def attention_decoder(
@@ -40,16 +41,38 @@ def attention_decoder(
     inputs, initial, recurrent, values, keys, *rest = autocast_inputs(
         inputs, initial, recurrent, *memory[:2], *(weight for weight in weights if weight is not None)
     )
-    kernel = decoder_uses_kernels(recurrent)
+    counts = {"rows": inputs.shape[0], "steps": inputs.shape[1], "source": values.shape[2]}
+    kernel = _KERNEL.runs(recurrent, decoder_widths(memory, weights), counts)
     arguments = (inputs, lengths, initial, recurrent, values, keys, memory.lengths, *[*rest, None][:4])
     return _decode(*arguments, kernel)[:2]
 
 
-def decoder_uses_kernels(recurrent: Tensor) -> bool:
-    return (
-        uses_kernels(recurrent)
-        and recurrent.numel() * recurrent.element_size() <= _LARGEST_KERNEL_WEIGHT_BYTES
+def decoder_widths(memory: Memory, weights: AttentionWeights) -> dict[str, int]:
+    return {
+        "hidden": weights.query.shape[1],
+        "value": memory.values.shape[3],
+        "key": memory.keys.shape[3],
+        "versions": memory.keys.shape[1],
+        "covered": weights.coverage is not None,
+    }
+
+
+def draw_attention(
+    draw: Draw, *, rows: int, source: int, hidden: int, value: int, key: int, versions: int, covered: bool
+) -> tuple[Memory, AttentionWeights]:
+    """For a trial, from `decoder_widths`."""
+    memory = Memory(
+        values=draw.normal(rows, versions, source, value),
+        keys=draw.normal(rows, versions, source, key),
+        lengths=draw.lengths(rows, source),
     )
+    weights = AttentionWeights(
+        query=draw.weight(key + versions - 1, hidden),
+        query_bias=draw.normal(key + versions - 1, scale=0.3),
+        score=draw.normal(key, scale=key**-0.5),
+        coverage=draw.normal(key, scale=0.3) if covered else None,
+    )
+    return memory, weights
 
 
 def check_decoder_arguments(
@@ -186,3 +209,22 @@ def _backward(ctx: Any, d_states: Tensor | None, d_attention: Tensor | None, *_:
 
 
 torch.library.register_autograd(_decode, _backward, setup_context=_save)
+
+
+def _trial(
+    draw: Draw, *, rows: int = 16, steps: int = 16, source: int = 64, **widths: Any
+) -> Callable[[], Any]:
+    memory, weights = draw_attention(draw, rows=rows, source=source, **widths)
+    gates, state = 4 * widths["hidden"], widths["hidden"] + widths["value"]
+    return partial(
+        attention_decoder,
+        inputs=draw.normal(rows, steps, gates),
+        lengths=draw.lengths(rows, steps),
+        initial=draw.normal(rows, state, scale=0.5),
+        recurrent=draw.weight(gates, state),
+        memory=memory,
+        weights=weights,
+    )
+
+
+_KERNEL = Kernel("decoder kernel", _trial, timed=True)

@@ -4,16 +4,19 @@ The beams of an article share its memory, and each takes up its parent's state w
 tiled or reordered beforehand.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.decoder import decoder_uses_kernels
+from fastdims.ops.decoder import decoder_widths, draw_attention
 from fastdims.ops.decoder_attention import Attender, AttentionWeights, Memory, lstm_cell
 from fastdims.ops.dispatch import accumulator_type, custom_op
 from fastdims.ops.products import project
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 
 class StepWeights(NamedTuple):
@@ -54,7 +57,14 @@ class DecoderStepper:
     ) -> None:
         self.memory, self.attention, self.weights = memory, attention, weights
         self.unknown, self.sigmoid_readout = unknown, sigmoid_readout
-        self.kernel = decoder_uses_kernels(weights.recurrent)
+        widths = decoder_widths(memory, attention) | {
+            "embedding": weights.embedding.shape[1],
+            "output": weights.readout.shape[0],
+            "beams": beams,
+            "sigmoid": sigmoid_readout,
+        }
+        counts = {"rows": len(initial), "source": memory.keys.shape[2]}
+        self.kernel = _KERNEL.runs(weights.recurrent, widths, counts)
         rows, exact = (len(initial), beams), accumulator_type(initial)
         covered = 0 if attention.coverage is None else memory.keys.shape[2]
         self.carried = (
@@ -146,3 +156,42 @@ def _decoder_step(
     outputs: Any = _allocate(*inputs, *attention, weights)
     decoder_step.step(*inputs, *attention, *weights, *outputs, unknown, sigmoid_readout)
     return outputs
+
+
+def _trial(
+    draw: Draw,
+    *,
+    embedding: int,
+    output: int,
+    beams: int,
+    sigmoid: bool,
+    rows: int = 16,
+    source: int = 64,
+    **widths: Any,
+) -> Callable[[], Any]:
+    memory, attention = draw_attention(draw, rows=rows, source=source, **widths)
+    gates, state, vocabulary = 4 * widths["hidden"], widths["hidden"] + widths["value"], 50
+    weights = StepWeights(
+        embedding=draw.normal(vocabulary, embedding),
+        inputs=draw.weight(gates, embedding),
+        inputs_bias=draw.normal(gates, scale=0.3),
+        recurrent=draw.weight(gates, state),
+        readout=draw.weight(output, state),
+        readout_bias=draw.normal(output, scale=0.3),
+        gate=draw.weight(1, state + embedding),
+        gate_bias=draw.normal(1),
+    )
+    initial, words = draw.normal(rows, state, scale=0.5), draw.ids(2, rows, beams, below=vocabulary + 10)
+    parents = draw.ids(rows, beams, below=beams) + beams * torch.arange(rows, device=draw.device)[:, None]
+
+    @torch.no_grad()
+    def two_steps() -> list[Step]:
+        stepper = DecoderStepper(
+            initial, beams, memory, attention, weights, unknown=1, sigmoid_readout=sigmoid
+        )
+        return [stepper(last_words, parents) for last_words in words]
+
+    return two_steps
+
+
+_KERNEL = Kernel("search step kernel", _trial, timed=True)

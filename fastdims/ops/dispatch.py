@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import Any, Literal
 
 import torch
@@ -11,36 +10,21 @@ from torch import Tensor
 Backend = Literal["auto", "torch", "triton"]
 
 _LIBRARY = torch.library.Library("fastdims", "DEF")
-_HAS_TRITON = find_spec("triton") is not None
-_KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SHARED_MEMORY_WITHOUT_GPU = 227 * 1024  # the interpreter stands in for an H100
-_backend: Backend = "auto"
+forced: Backend = "auto"
 
 
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
     """Force the PyTorch path or the kernels, in every thread. On the CPU these need TRITON_INTERPRET=1."""
-    global _backend
+    global forced
     if backend not in ("auto", "torch", "triton"):
         raise ValueError(f"backend must be 'auto', 'torch' or 'triton', not {backend!r}")
-    previous, _backend = _backend, backend
+    previous, forced = forced, backend
     try:
         yield
     finally:
-        _backend = previous
-
-
-def uses_kernels(tensor: Tensor) -> bool:
-    if _backend == "torch" or tensor.dtype not in _KERNEL_TYPES:
-        return False
-    if _backend == "triton":
-        return True
-    return _HAS_TRITON and is_ampere_or_newer(tensor.device)
-
-
-def is_ampere_or_newer(device: torch.device) -> bool:
-    """The GPUs that multiply bf16 natively, and that the kernels are built for."""
-    return device.type == "cuda" and torch.cuda.get_device_properties(device).major >= 8
+        forced = previous
 
 
 def shared_memory(tensor: Tensor) -> int:

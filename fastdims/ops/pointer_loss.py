@@ -10,6 +10,8 @@ for the gate and -(1 - p) / P(y) for c. A second pass gives that of W.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,8 +19,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
+from fastdims.ops.masks import length_mask
 from fastdims.ops.softmax_tiles import normalize, row_tiles, sum_softmax
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 IMPOSSIBLE_LOSS = 100.0
 """The loss of a target that can be neither generated nor copied."""
@@ -54,7 +59,9 @@ def pointer_generator_loss(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
 
     hidden, weight = autocast_inputs(hidden, weight)
-    kernel = uses_kernels(hidden) and hidden.shape[2] * hidden.element_size() <= _WIDEST_KERNEL_ROW_BYTES
+    fits_on_chip = hidden.shape[2] * hidden.element_size() <= _WIDEST_KERNEL_ROW_BYTES
+    counts = {"rows": target.shape[0], "steps": target.shape[1]}
+    kernel = fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias), counts)
     training = torch.is_grad_enabled() and hidden.requires_grad
     inputs = (hidden, weight, bias, gate_logit, attention, source_ids, target)
     loss, normalizer, *_ = _pointer_loss(*inputs, ignore_index, training, kernel)
@@ -92,6 +99,25 @@ def check_pointer_arguments(
     if weight.shape[0] == 0:
         raise ValueError("weight must have a row for at least one word")
     return check
+
+
+def pointer_widths(weight: Tensor, bias: Tensor | None) -> dict[str, int]:
+    return {"vocabulary": weight.shape[0], "hidden": weight.shape[1], "biased": bias is not None}
+
+
+def draw_pointer(
+    draw: Draw, *, rows: int, steps: int, vocabulary: int, hidden: int, biased: bool
+) -> dict[str, Any]:
+    """The pointer's arguments for a trial, from `pointer_widths`. Some source words are unknown."""
+    source = 100
+    return {
+        "hidden": draw.normal(rows, steps, hidden, scale=2.0),
+        "weight": draw.weight(vocabulary, hidden),
+        "bias": draw.normal(vocabulary) if biased else None,
+        "gate_logit": draw.normal(rows, steps),
+        "attention": draw.attention(rows, steps, source),
+        "source_ids": vocabulary + 10 - draw.ids(rows, source, below=min(vocabulary, 60)),
+    }
 
 
 def largest_slope(attention: Tensor) -> float:
@@ -234,3 +260,16 @@ def _backward(ctx: Any, d_loss: Tensor | None, d_normalizer: Tensor | None, *_: 
 
 
 torch.library.register_autograd(_pointer_loss, _backward, setup_context=_save)
+
+
+def _trial(draw: Draw, *, rows: int = 16, steps: int = 32, **widths: Any) -> Callable[[], Any]:
+    arguments = draw_pointer(draw, rows=rows, steps=steps, **widths)
+    copied = arguments["source_ids"].gather(1, draw.ids(rows, steps, below=100))
+    target = copied.where(
+        draw.ids(rows, steps, below=2) == 0, draw.ids(rows, steps, below=widths["vocabulary"])
+    )
+    target = target.where(length_mask(draw.lengths(rows, steps), steps), -100)
+    return partial(pointer_generator_loss, **arguments, target=target, reduction="none")
+
+
+_KERNEL = Kernel("pointer loss kernel", _trial, timed=True)

@@ -5,15 +5,18 @@ the other words; and those lie within the k groups of neighbouring words that ha
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
-from fastdims.ops.pointer_loss import check_pointer_arguments
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
+from fastdims.ops.pointer_loss import check_pointer_arguments, draw_pointer, pointer_widths
 from fastdims.ops.products import project
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 _GROUP = 64
 _LOGITS_AT_ONCE = {True: 1 << 22, False: 1 << 26}  # on the CPU and elsewhere
@@ -43,7 +46,9 @@ def pointer_generator_topk(
     with torch.no_grad():
         hidden, weight = autocast_inputs(hidden, weight)
         inputs = (hidden, weight, bias, gate_logit, attention, source_ids)
-        return _pointer_topk(*inputs, banned, k, uses_kernels(hidden))
+        widths = pointer_widths(weight, bias) | {"k": k, "banning": banned is not None}
+        kernel = _KERNEL.runs(hidden, widths, counts={"rows": hidden.shape[0], "steps": hidden.shape[1]})
+        return _pointer_topk(*inputs, banned, k, kernel)
 
 
 def _allocate(hidden: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -126,3 +131,19 @@ def _scan(rows: Tensor, weight: Tensor, bias: Tensor | None, taken: Tensor, k: i
     ids = torch.cat([ids, ungrouped.expand(len(rows), -1)], 1)
     best, places = scores.gather(1, ids).topk(min(k, vocabulary), sorted=False)
     return of_taken, best, ids.gather(1, places)
+
+
+def _trial(
+    draw: Draw, *, k: int, banning: bool, rows: int = 16, steps: int = 4, **widths: Any
+) -> Callable[[], Any]:
+    arguments = draw_pointer(draw, rows=rows, steps=steps, **widths)
+    banned = arguments["source_ids"][:, None, :20].repeat(1, steps, 1) if banning else None
+
+    def best_words() -> tuple[Tensor, Tensor]:
+        log_probs, ids = pointer_generator_topk(**arguments, k=k, banned=banned)
+        return log_probs, ids.sort().values  # rounding may swap two that nearly tie
+
+    return best_words
+
+
+_KERNEL = Kernel("top k kernel", _trial)

@@ -1,6 +1,7 @@
 """Conditional self-attention (eq. 5-7): Transformer layers over segments, gated by the article."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, uses_kernels
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
 from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 
 _LARGEST_KERNEL_HEAD = 128
 _FEW_SEGMENTS = 4
@@ -70,7 +73,15 @@ def conditional_self_attention(
     x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
         x, condition, gate_weight, gate_bias, *(weight for layer in layers for weight in layer)
     )
-    if uses_kernels(x) and x.numel() and x.shape[2] // heads <= _LARGEST_KERNEL_HEAD:
+    widths = {
+        "width": x.shape[2],
+        "inner": layers[0].expand_weight.shape[0],
+        "heads": heads,
+        "layers": len(layers),
+        "ragged": lengths is not None,
+    }
+    fits_on_chip = x.shape[2] // heads <= _LARGEST_KERNEL_HEAD
+    if x.numel() and fits_on_chip and _KERNEL.runs(x, widths, counts={"segments": x.shape[1]}):
         return _conditional_self_attention(x, condition, lengths, gate_weight, gate_bias, weights, heads)[-1]
     return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
 
@@ -198,3 +209,40 @@ def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
 
 
 torch.library.register_autograd(_conditional_self_attention, _backward, setup_context=_save)  # type: ignore[arg-type]
+
+
+def _trial(
+    draw: Draw, *, width: int, inner: int, heads: int, layers: int, ragged: bool, segments: int = 2
+) -> Callable[[], Any]:
+    def layer() -> LayerWeights:
+        # Far from zero, so that rounding switches few ReLUs.
+        expand_bias = draw.normal(inner, scale=8.0)
+        return LayerWeights(
+            qkv_weight=draw.weight(3 * width, width),
+            qkv_bias=draw.normal(3 * width, scale=0.3),
+            output_weight=draw.weight(width, width),
+            output_bias=draw.normal(width, scale=0.3),
+            expand_weight=draw.weight(inner, width),
+            expand_bias=expand_bias,
+            reduce_weight=draw.normal(width, inner, scale=0.2 * inner**-0.5),
+            reduce_bias=draw.normal(width, scale=0.3),
+            norm1_weight=draw.normal(width),
+            norm1_bias=draw.normal(width, scale=0.3),
+            norm2_weight=draw.normal(width),
+            norm2_bias=draw.normal(width, scale=0.3),
+        )
+
+    rows = 4
+    return partial(
+        conditional_self_attention,
+        x=draw.normal(rows, segments, width),
+        condition=draw.normal(rows, width),
+        lengths=draw.lengths(rows, segments) if ragged else None,
+        layers=[layer() for _ in range(layers)],
+        gate_weight=draw.weight(1, width),
+        gate_bias=draw.normal(1),
+        heads=heads,
+    )
+
+
+_KERNEL = Kernel("self-attention kernel", _trial)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ def progress(description: str, total: float | None, done: int = 0) -> Iterator[C
     from rich.console import Console
 
     console = Console(stderr=True)
+    # A bar replaces stderr while it shows, and two threads would put it back in the wrong order.
+    leads = os.environ.get("RANK", "0") == "0" and threading.current_thread() is threading.main_thread()
     with bars.Progress(
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
@@ -28,7 +31,7 @@ def progress(description: str, total: float | None, done: int = 0) -> Iterator[C
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal or os.environ.get("RANK", "0") != "0",
+        disable=not (console.is_terminal and leads),
     ) as bar:
         task = bar.add_task(description, total=total, completed=done, status="")
 

@@ -1,6 +1,6 @@
 """Clipping by value and AdamW or Adagrad, over a model's weights laid out in one buffer."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -9,7 +9,9 @@ from torch import Tensor, nn
 from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 
-from fastdims.ops.dispatch import custom_op, uses_kernels
+from fastdims.ops.dispatch import custom_op
+from fastdims.ops.trial import Draw
+from fastdims.ops.trust import Kernel
 from fastdims.settings import OptimizerSettings
 
 _ALIGNMENT = 64  # elements; kernels and cuBLAS load aligned weights faster
@@ -56,7 +58,7 @@ class FlatOptimizer:
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         """Each gradient is dense, sparse in its rows, or None for zero. They may be overwritten."""
-        if self.master.is_cpu and not uses_kernels(self.working):
+        if self.master.is_cpu and not self._uses_kernel():
             self._step_in_place(gradients)
         else:
             self.gather(gradients)
@@ -65,13 +67,16 @@ class FlatOptimizer:
     def apply(self) -> None:
         """Update from `self.gradient`."""
         self.steps += 1
-        if uses_kernels(self.working):
+        if self._uses_kernel():
             working = None if self.working is self.master else self.working
             state = (self.master, self.squares, self.momentum, working, self.steps, self.learning_rate)
             _optimizer_step(self.gradient, *state, self.settings.clip_value, self.settings.weight_decay)
         else:
             self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
             self.working.copy_(self.master)
+
+    def _uses_kernel(self) -> bool:
+        return _KERNEL.runs(self.working, widths={"adam": self.adam})
 
     def gather(self, gradients: Sequence[Tensor | None]) -> None:
         """Copy into `self.gradient`."""
@@ -147,3 +152,22 @@ def _optimizer_step(
 
     state = (master, squares, momentum, working, steps, learning_rate)
     optimizer.step(gradient, *state, clip_value, weight_decay, *_BETAS, _EPSILON)
+
+
+def _trial(draw: Draw, *, adam: bool) -> Callable[[], Any]:
+    weight = nn.Parameter(draw.normal(5000).detach())
+    gradients = draw.normal(3, 5000, scale=2.0).detach()
+    settings = OptimizerSettings(name="adam" if adam else "adagrad", learning_rate=0.1, weight_decay=0.1)
+
+    @torch.no_grad()
+    def three_steps() -> tuple[Tensor, ...]:
+        optimizer = FlatOptimizer([weight], settings, draw.dtype)
+        start = optimizer.master.clone()
+        for gradient in gradients:
+            optimizer.step([gradient.clone()])
+        return optimizer.master - start, optimizer.squares, optimizer.working
+
+    return three_steps
+
+
+_KERNEL = Kernel("optimizer kernel", _trial)

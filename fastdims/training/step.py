@@ -7,7 +7,8 @@ from torch import Tensor, distributed, nn
 
 from fastdims.model.batch import Batch
 from fastdims.model.dims import Losses
-from fastdims.model.graphs import default_precision, runner
+from fastdims.model.graphs import runner
+from fastdims.runtime.device import fastest_dtype
 from fastdims.runtime.distributed import world_size
 from fastdims.settings import OptimizerSettings
 from fastdims.training.optimizer import FlatOptimizer
@@ -35,13 +36,18 @@ class TrainingStep:
                 distributed.broadcast(tensor, 0)
         self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._fixed = {name: w.clone() for name, w in model.state_dict().items() if name not in self._trained}
-        dtype = dtype or default_precision(self.device)
+        dtype = dtype or fastest_dtype(self.device, large=False)
         self.optimizer = FlatOptimizer(list(self._trained.values()), settings, dtype)
         model.to(dtype)
         for module in model.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = self.device.type == "cpu"
-        self._run = runner(self.device)
+        sizes = sum(weight.numel() for weight in self._trained.values())
+        case = f"{type(model).__name__}, {sizes:,} weights, {settings.name}, {dtype}"
+        changed = [*self.optimizer.state().values(), self.optimizer.working, *model.buffers()]
+        if self._shared:
+            changed.append(self.optimizer.gradient)
+        self._run = runner(self.device, "the training step's graph", case, state=changed)
 
     def __call__(self, batch: Batch) -> Tensor:
         """The mean loss of a row, on the device: reading it waits for the step."""
