@@ -3,13 +3,23 @@
 import math
 from collections.abc import Callable, Iterator
 
-from fastdims.text.words import split_sentences
+from fastdims.text.sentences import split_sentences
 
 
 def passages(text: str, count: Callable[[str], int], limit: int) -> list[str]:
-    """Consecutive parts of `text`, of about equal size, each of at most `limit` tokens by `count`.
+    """Splits a text into parts of about equal size, between sentences or inside one that is too long.
 
-    They end between sentences, or inside one that is itself too long.
+    Args:
+        text: Prose.
+        count: Gives the number of tokens in a text.
+        limit: The most tokens in a part.
+
+    Returns:
+        Consecutive parts that hold all of the text.
+
+    Example:
+        >>> passages("It rained. We left.", count=lambda text: len(text.split()), limit=3)
+        ['It rained.', 'We left.']
     """
     sentences = (" ".join(sentence.split()) for sentence in split_sentences(text))
     pieces = [piece for sentence in sentences for piece in _halved(sentence, count, limit)]
