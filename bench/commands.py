@@ -99,7 +99,7 @@ def dims(inputs):
     loaded(summarizer, inputs, 50)
     timed(f"{MANY:,} articles", lambda: summarizer(list(islice(cycle(inputs.texts), MANY))))
     longer = Summarizer.from_pretrained(
-        model, source_length=10 * summarizer.route.settings.text.source_length
+        model, source_length=10 * summarizer.writer.model.settings.text.source_length
     )
     timed("ten articles as one", longer, inputs.long_texts)
 
@@ -121,7 +121,7 @@ def pretrained(inputs):
     loaded(summarizer, inputs, 5)
     timed("24 articles", lambda: summarizer(inputs.texts[:24]))
     timed("ten articles as one", summarizer, inputs.long_texts[:3])
-    seeing = concepts.ConceptSummarizer(concepts.ConceptModel.untrained(titles), summarizer.route.writer)
+    seeing = concepts.ConceptSummarizer(concepts.ConceptModel.untrained(titles), summarizer.writer)
     timed("concepts, with the clip", lambda: seeing(inputs.clip, inputs.texts[0]))
     timed("concepts, with the hour", lambda: seeing(inputs.hour, " ".join(inputs.texts[:90])))
 

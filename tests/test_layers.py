@@ -9,8 +9,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A part may import only those after it.
 ORDER = """
-    __main__ __init__ cli demo concepts summarizer training writers store data covers backbones presets
-    model nn ops video io text runtime memory settings errors
+    __main__ __init__ cli demo concepts summarizer training writers covers inference store data backbones
+    presets model nn ops video io text runtime memory settings errors
 """.split()  # noqa: SIM905
 
 

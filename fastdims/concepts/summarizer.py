@@ -1,9 +1,10 @@
-"""Phase II: the concepts seen in a video go before its transcript, into a pretrained summariser."""
+"""Phase II: the concepts seen in a video go before its transcript, and both go through the one pipeline."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,42 +13,31 @@ from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import as_prose
 from fastdims.concepts.features import middle_frames
 from fastdims.concepts.model import Concept, ConceptModel
-from fastdims.covers.matching import match_covers
+from fastdims.covers.matching import ImageTextChooser
+from fastdims.data.manifest import Row
 from fastdims.errors import InputError
+from fastdims.inference.story import Story
 from fastdims.io.segments import Segment, segment_of
 from fastdims.io.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
-from fastdims.settings import DEFAULT_SUMMARIZER
+from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
 from fastdims.store.hub import model_folder
-from fastdims.summarizer.result import Result
+from fastdims.summarizer import Result, Summarizer
+from fastdims.summarizer.result import Seen
 from fastdims.video.shots import detect_shots
-from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, Decoding, TextSummarizer
+from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, TextSummarizer
+from fastdims.writers.writer import Draft, Writer
 
-_WANTED_CONCEPTS = 9  # about the steps of a recipe
+ConceptResult = Result
+
 SUMMARIZER_FOLDER = "summarizer"
 """Where a model's folder holds its fine-tuned summariser, if it has one."""
 
-
-class Seen(NamedTuple):
-    segment: Segment
-    concepts: list[Concept]
-
-
-@dataclass
-class ConceptResult(Result):
-    segments: list[Seen] = field(default_factory=list)
-    finished: bool = True
-    """False while more segments are to come."""
-
-    def to_dict(self, relative_to: Path | None = None) -> dict[str, Any]:
-        segments = [
-            {"start": start, "end": end, "concepts": [concept._asdict() for concept in concepts]}
-            for (start, end), concepts in self.segments
-        ]
-        return super().to_dict(relative_to) | {"segments": segments, "finished": self.finished}
+_WANTED_CONCEPTS = 9  # about the steps of a recipe
+_RECENT_CHARACTERS = 2000
 
 
 def prompt_of(concepts: Iterable[Sequence[Concept]]) -> str:
-    """It goes before the transcript, where news summarisers look hardest."""
+    """Segments' concepts as sentences. They go before the transcript, where news summarisers look hardest."""
     return as_prose(concept.text for segment in concepts for concept in segment)
 
 
@@ -57,15 +47,27 @@ def per_segment(model: ConceptModel, segments: int) -> int:
 
 
 def summarizer_of(folder_or_hub_id: Path | str) -> str:
+    """The name of a concept model's own summariser, or else of the default one."""
     own = model_folder(folder_or_hub_id) / SUMMARIZER_FOLDER
     return str(own) if own.is_dir() else DEFAULT_SUMMARIZER
 
 
 class ConceptSummarizer:
+    """Summarises a video from its transcript and the concepts seen in it. Several threads may share one.
+
+    Args:
+        model: Names what each segment shows. Its image-text model also chooses the covers.
+        summarizer: By default BART, on the model's device.
+        top: The most concepts to take from a segment. None means `per_segment`, or one in a stream.
+
+    Example:
+        >>> summarizer = ConceptSummarizer(ConceptModel.untrained(["a rocket lifts off", "a crowd cheers"]))
+        >>> summarizer("launch.mp4", "The rocket left at dawn.").summary
+    """
+
     def __init__(
         self, model: ConceptModel, summarizer: TextSummarizer | None = None, top: int | None = None
     ) -> None:
-        """`top` concepts are taken from each segment. None means `per_segment`, or one in a stream."""
         if top is not None and top < 1:
             raise InputError(f"top must be at least 1, not {top}")
         self.model, self.top = model, top
@@ -81,11 +83,24 @@ class ConceptSummarizer:
         decoding: Decoding | None = None,
         top: int | None = None,
     ) -> Self:
-        """The summariser is the one named, else the model's own, else the default."""
+        """Loads what `fastdims concepts train` wrote.
+
+        Args:
+            folder_or_hub_id: The concept model.
+            summarizer: A folder or Hub name. By default the model's own summariser, or else BART.
+            device: By default a GPU, if there is one.
+            decoding: Changes to the summariser's search.
+            top: The most concepts to take from a segment.
+
+        Returns:
+            The summarizer.
+
+        Example:
+            >>> ConceptSummarizer.from_pretrained("model", decoding=Decoding(beams=2))
+        """
         model = ConceptModel.from_pretrained(folder_or_hub_id, device)
-        return cls(
-            model, TextSummarizer(summarizer or summarizer_of(folder_or_hub_id), device, decoding), top
-        )
+        writer = TextSummarizer(summarizer or summarizer_of(folder_or_hub_id), device, decoding)
+        return cls(model, writer, top)
 
     def __call__(
         self,
@@ -93,14 +108,26 @@ class ConceptSummarizer:
         transcript: str | Sequence[Cue] | None = None,
         segments: Sequence[Segment] | None = None,
         covers: int = 0,
-    ) -> ConceptResult:
-        """With no `transcript` the video's subtitles are read; with no `segments` its shots are found."""
+    ) -> Result:
+        """Summarises a whole video.
+
+        Args:
+            video: Its file.
+            transcript: Text, or cues. By default the video's own subtitles.
+            segments: Their starts and ends, in seconds. By default the video's shots.
+            covers: The most covers to give. They are matched with the summary.
+
+        Returns:
+            The result, with `segments`. If nothing was said and no concept was seen, its summary is empty.
+
+        Example:
+            >>> summarizer("dinner.mp4", read_transcript("dinner.vtt"), segments=[(0, 40), (40, 95)])
+        """
         cues, segments = self._inputs(video, transcript, segments)
         frames = middle_frames(video, segments, self.model.encoder.image_side)
         embeddings = self.model.embed_segments(frames, len(segments))
         concepts = self.model.nearest(embeddings, self.top or per_segment(self.model, len(segments)))
-        summary = self.summarizer([joined(cues)], [prompt_of(concepts)])[0]
-        return self._result(summary, video, cues, list(map(Seen, segments, concepts)), covers)
+        return self._result(self.summarizer, video, cues, segments, concepts, covers)
 
     def stream(
         self,
@@ -108,20 +135,42 @@ class ConceptSummarizer:
         transcript: str | Sequence[Cue] | None = None,
         segments: Sequence[Segment] | None = None,
         covers: int = 0,
-    ) -> Iterator[ConceptResult]:
-        """The summary so far after each segment of a file. The last has the covers."""
+    ) -> Iterator[Result]:
+        """Summarises a video file a segment at a time.
+
+        Args:
+            video: As in a call, and so are the others.
+            transcript: Each sentence goes to the segment that it ends in.
+            segments: By default the video's shots.
+            covers: Only the last result has them.
+
+        Yields:
+            The result so far, after each segment. The last is `finished`.
+
+        Example:
+            >>> for result in summarizer.stream("dinner.mp4"):
+            ...     print(result.summary)
+        """
         cues, segments = self._inputs(video, transcript, segments)
         so_far = self.incremental()
         frames = middle_frames(video, segments, self.model.encoder.image_side)
-        for done, (shown, said) in enumerate(zip(frames, by_segment(cues, segments), strict=True), 1):
+        for shown, said in zip(frames, by_segment(cues, segments), strict=True):
             summary = so_far.add(shown, said)
             seen = list(map(Seen, segments, so_far.concepts))
-            if done < len(segments):
-                yield ConceptResult(summary, segments=seen, finished=False)
+            if len(seen) < len(segments):
+                yield Result(summary, segments=seen, finished=False)
             else:
-                yield self._result(summary, video, cues, seen, covers)
+                yield self._result(_AlreadyWritten(summary), video, cues, segments, so_far.concepts, covers)
 
     def incremental(self) -> "IncrementalSummary":
+        """Starts a summary of a live feed.
+
+        Returns:
+            An empty summary, to `add` segments to.
+
+        Example:
+            >>> so_far = summarizer.incremental()
+        """
         return IncrementalSummary(self)
 
     def _inputs(
@@ -130,7 +179,7 @@ class ConceptSummarizer:
         if transcript is None:
             transcript = read_subtitle_stream(video)
         cues = plain_cues(transcript) if isinstance(transcript, str) else transcript
-        self.summarizer.checked(joined(cues), "the transcript")
+        self.summarizer.checked(joined(cues), "the transcript")  # refused before the frames are read
         if segments is None:
             return cues, detect_shots(video)
         if not segments:
@@ -138,15 +187,49 @@ class ConceptSummarizer:
         return cues, sorted(segment_of(times, f"segment {n}") for n, times in enumerate(segments, 1))
 
     def _result(
-        self, summary: str, video: Path | str, cues: Sequence[Cue], seen: list[Seen], covers: int
-    ) -> ConceptResult:
-        chosen = match_covers(self.model.encoder, summary, video, covers) if covers else []
-        notes = [] if cues else ["There is no transcript, so the summary rests on the concepts alone."]
-        return ConceptResult(summary, chosen, notes, article=joined(cues), segments=seen)
+        self,
+        writer: Writer,
+        video: Path | str,
+        cues: Sequence[Cue],
+        segments: list[Segment],
+        concepts: list[list[Concept]],
+        covers: int,
+    ) -> Result:
+        row = Row(number=0, id="0", content="", video=os.fspath(video))
+        story = Story(row, transcript=joined(cues), seen=prompt_of(concepts))
+        if not story.seen:
+            story.note("The video shows none of the concepts.")
+        elif not story.transcript:
+            story.note("There is no transcript, so the summary rests on the concepts alone.")
+        pipeline = Summarizer(writer, ImageTextChooser(self.model.encoder))
+        return replace(pipeline.one(story, covers), segments=list(map(Seen, segments, concepts)))
+
+
+@dataclass
+class _AlreadyWritten(Writer):
+    """Hands the pipeline the summary that a stream has come to."""
+
+    summary: str
+
+    @property
+    def identity(self) -> str:
+        return self.summary
+
+    def write(self, stories: Sequence[Story]) -> list[Draft]:
+        return [Draft(self.summary)] * len(stories)
 
 
 class IncrementalSummary:
-    """Encodes each segment once, as it comes. Only the decoder runs over all that came before."""
+    """The summary of one feed. Each segment is encoded once; only the decoder runs over all that came before.
+
+    Args:
+        parent: Has the models. Many feeds may share one.
+
+    Example:
+        >>> so_far = summarizer.incremental()
+        >>> for frames, said in live_feed:
+        ...     print(so_far.add(frames, said))
+    """
 
     def __init__(self, parent: ConceptSummarizer) -> None:
         self._model, self._summarizer, self._top = parent.model, parent.summarizer, parent.top or 1
@@ -159,7 +242,18 @@ class IncrementalSummary:
 
     @torch.no_grad()
     def add(self, frames: Tensor | None = None, transcript: str = "") -> str:
-        """The summary so far, given a segment's frames, uint8 RGB [N, 3, H, W], and what is said in it."""
+        """Takes in the next segment. One that is refused leaves the summary as it was.
+
+        Args:
+            frames: uint8 RGB [N, 3, H, W], of which the middle three are looked at.
+            transcript: What is said in it, in whole sentences.
+
+        Returns:
+            The summary so far, which is empty until something has been said or seen.
+
+        Example:
+            >>> so_far.add(frames, "Now chop the onions.")
+        """
         summarizer = self._summarizer
         summarizer.checked(f"{self._recent} {transcript}", "the transcript")  # a few words tell no language
         concepts = []
@@ -175,7 +269,7 @@ class IncrementalSummary:
         if self._states and sum(map(len, self._states)) + len(states) > SPAN * summarizer.limit:
             self._states = [summarizer.encode(self.summary)]  # bounds a step's cost in an endless stream
         self._states.append(states)
-        self._recent = f"{self._recent} {text}"[-2000:].strip()
+        self._recent = f"{self._recent} {text}"[-_RECENT_CHARACTERS:].strip()
         if summarizer.reader.count(self._recent) < ALREADY_SHORT:
             self.summary = self._recent
         else:

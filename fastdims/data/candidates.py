@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -12,32 +12,56 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.backbones.backbone import Backbone, ImageTextBackbone
 from fastdims.backbones.image_text import ImageTextModel
-from fastdims.covers.quality import SIDE, Looks, inspect_triples, with_neighbours
 from fastdims.data.manifest import MAX_FRAMES, Row
 from fastdims.errors import InputError
 from fastdims.io.images import read_image
-from fastdims.presets import PRECOMPUTED, FrameSettings
+from fastdims.settings import PRECOMPUTED, FrameSettings
+
+if TYPE_CHECKING:
+    from fastdims.video import Frames, Sampler
+
+T = TypeVar("T")
 
 REMEMBERED_BYTES = 2**27
 """Rows often share images, so the features of the latest are kept."""
 
 
 class Candidates(NamedTuple):
+    """The N candidate frames of one file or row."""
+
     features: Tensor
     """float16 [N, F]."""
     pixels: Tensor | None = None
     """uint8 [N, 3, H, W]."""
     indices: Sequence[int] = ()
-    """Of a video's frames, as are `seconds` and `looks`."""
+    """Of a video's frames, as are `seconds`."""
     seconds: Sequence[float] = ()
-    looks: Looks | None = None
+
+    @classmethod
+    def of_video(cls, frames: "Frames", rows: slice = slice(None)) -> "Candidates":
+        """As a `Decoder` gives them: with the pixels in `features`, for the backbone to replace."""
+        return cls(frames.data[rows], indices=frames.indices[rows], seconds=frames.seconds[rows])
 
 
 Found = dict[str, Candidates | InputError]
+Decoder = Callable[[list[str]], Iterator[tuple[str, Candidates | InputError]]]
+"""Yields each video's name with its frames, at the size that the backbone takes."""
 
 
 class CandidateReader:
-    """`backbone` is called when a picture first needs it. No image may change while a reader lives."""
+    """Reads rows' files and turns their pictures into features. No image may change while a reader lives.
+
+    Args:
+        settings: Which frames to take, and at what size.
+        device: Where the backbone is.
+        backbone: Called when a picture first needs it.
+        keep_pixels: Whether to give the pictures beside their features.
+        decode: Stands in for the sampler of `settings`.
+
+    Example:
+        >>> reader = CandidateReader(settings, device, lambda: backbone, keep_pixels=False)
+        >>> candidates_of(row, reader.read([row])).features
+    """
 
     def __init__(
         self,
@@ -45,10 +69,10 @@ class CandidateReader:
         device: torch.device,
         backbone: Callable[[], Backbone],
         keep_pixels: bool,
-        inspect: bool = False,
+        decode: Decoder | None = None,
     ):
         self.settings, self.device, self._load_backbone = settings, device, backbone
-        self.keep_pixels, self.inspect = keep_pixels, inspect
+        self.keep_pixels, self._decode = keep_pixels, decode
         self._size = settings.height, settings.width
         self._batch = 256 if device.type == "cuda" else 10
         self._images: dict[str, Candidates] = {}
@@ -68,10 +92,8 @@ class CandidateReader:
             videos = {}
         found |= {file: self._images[file] for file in images if file in self._images}
         new = [file for file in images if file not in found]
-        for files in (
-            decode_videos(list(videos), self.settings, self.device, self.inspect),
-            self._decode_images(new),
-        ):
+        decoded_videos = (self._decode or self._decode_videos)(list(videos)) if videos else iter(())
+        for files in (decoded_videos, self._decode_images(new)):
             for file, candidates in self._encode(files):
                 found[file] = candidates
                 advance(1 / (len(videos) + len(new)))
@@ -94,6 +116,14 @@ class CandidateReader:
         if self.settings.backbone != PRECOMPUTED and isinstance(self.backbone, ImageTextBackbone):
             return self.backbone.model
         return None
+
+    def _decode_videos(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
+        from fastdims.video import read_many
+
+        sampler = sampler_of(self.settings)
+        decoded = read_many(((file, sampler) for file in files), size=self._size, device=self.device)
+        for file, frames in zip(files, decoded, strict=True):
+            yield file, frames if isinstance(frames, InputError) else Candidates.of_video(frames)
 
     def _decode_images(self, files: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
         def decode(file: str) -> Candidates | InputError:
@@ -127,12 +157,8 @@ class CandidateReader:
             batches = torch.cat(pixels).to(self.device).split(2 * self._batch)
             features = torch.cat([self.backbone.features(batch) for batch in batches])
             for file, own, kept in zip(waiting, features.split(list(map(len, pixels))), pixels, strict=True):
-                yield (
-                    file,
-                    waiting[file]._replace(
-                        features=own, pixels=kept.to("cpu", copy=True) if self.keep_pixels else None
-                    ),
-                )
+                pictures = kept.to("cpu", copy=True) if self.keep_pixels else None
+                yield file, waiting[file]._replace(features=own, pixels=pictures)
 
     def _remember(self, images: Iterable[tuple[str, Candidates | InputError]]) -> None:
         self._images |= {file: image for file, image in images if isinstance(image, Candidates)}
@@ -142,28 +168,13 @@ class CandidateReader:
             self._images = dict(list(self._images.items())[-room:])
 
 
-def decode_videos(
-    files: list[str], settings: FrameSettings, device: torch.device, inspect: bool
-) -> Iterator[tuple[str, Candidates | InputError]]:
-    """With pixels in `features`. `inspect` judges their looks too, without decoding them twice."""
-    if not files:
-        return
-    from fastdims.video import Evenly, EveryNth, Sampler, read_many
+def sampler_of(settings: FrameSettings) -> "Sampler":
+    """Picks the frames of a video that a model with these settings sees."""
+    from fastdims.video import Evenly, EveryNth
 
-    sampler: Sampler = Evenly(settings.count, settings.tolerance)
     if settings.sampler == "every_nth":
-        sampler = EveryNth(settings.step, settings.count, settings.tolerance)
-    sampler, own = (with_neighbours(sampler), slice(1, None, 3)) if inspect else (sampler, slice(None))
-    size, preview = (settings.height, settings.width), SIDE if inspect else None
-    keep = own if inspect and len(files) == 1 else None  # one of them is about to be read as the cover
-    jobs = ((file, sampler) for file in files)
-    decoded = read_many(jobs, size=size, device=device, preview=preview, keep=keep)
-    for file, frames in zip(files, decoded, strict=True):
-        if isinstance(frames, InputError):
-            yield file, frames
-        else:
-            looks = None if frames.preview is None else inspect_triples(frames.preview)
-            yield file, Candidates(frames.data[own], None, frames.indices[own], frames.seconds[own], looks)
+        return EveryNth(settings.step, settings.count, settings.tolerance)
+    return Evenly(settings.count, settings.tolerance)
 
 
 def candidates_of(row: Row, found: Found) -> Candidates:
@@ -175,13 +186,15 @@ def candidates_of(row: Row, found: Found) -> Candidates:
     return Candidates(torch.cat([part.features for part in parts]), torch.cat(pixels) if pixels else None)
 
 
-def require(candidates: Candidates | InputError) -> Candidates:
-    if isinstance(candidates, InputError):
-        raise candidates
-    return candidates
+def require(outcome: T | InputError) -> T:
+    """Raises an error that was held in the place of a value."""
+    if isinstance(outcome, InputError):
+        raise outcome
+    return outcome
 
 
 def cosine(frames: Tensor, other: Tensor) -> Tensor:
+    """[N]: of each of the frames [N, F] with one vector."""
     return torch.cosine_similarity(frames.float(), other.float().view(1, -1))
 
 

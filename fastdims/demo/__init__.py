@@ -6,11 +6,13 @@ from statistics import mean
 from typing import NamedTuple
 
 from fastdims.demo.corpus import FRAMES_PER_SHOT, SPLITS, make_corpus
-from fastdims.io.files import write_bytes
-from fastdims.presets import read_changes
+from fastdims.io.config import read_changes
+from fastdims.io.outputs import Outputs
 from fastdims.summarizer import Summarizer
-from fastdims.summarizer.result import Result
+from fastdims.summarizer.result import Result, result_outputs
 from fastdims.training.loop import train
+
+_COVERS = 3
 
 SETTINGS = """\
 [frames]
@@ -38,6 +40,8 @@ weight_decay = 0.0
 
 
 class Shown(NamedTuple):
+    """The result for one unseen video, and the share of all `tested` that got each part right."""
+
     result: Result
     video: Path
     page: Path
@@ -48,12 +52,21 @@ class Shown(NamedTuple):
 def run(
     out: Path, device: str | None = None, overwrite: bool = False, splits: dict[str, int] = SPLITS
 ) -> Shown:
-    corpus, model = out / "corpus", out / "model"
+    """Makes `corpus/`, `model/` and `result/` in `out`. A corpus or a model that is there is used again."""
+    corpus, model, shown_in = out / "corpus", out / "model", out / "result"
+    result_outputs(shown_in, inputs=(), covers=_COVERS)  # refused before the training
     make_corpus(corpus, splits)
     if not (config := corpus / "settings.toml").exists():
-        write_bytes(config, SETTINGS.encode())
-    data, settings = (corpus / "train.jsonl", corpus / "valid.jsonl"), read_changes(config, ())
-    train(*data, model, settings, device=device, overwrite=overwrite, keep_finished=True)
+        _write(config, SETTINGS)
+    train(
+        corpus / "train.jsonl",
+        corpus / "valid.jsonl",
+        model,
+        read_changes(config),
+        device=device,
+        overwrite=overwrite,
+        keep_finished=True,
+    )
 
     summarizer = Summarizer.from_pretrained(model, device)
     rows = [json.loads(line) for line in (corpus / "test.jsonl").read_bytes().splitlines()]
@@ -65,6 +78,12 @@ def run(
         "the place, which only the video shows": mean(a["place"] in r.summary.split() for a, r in pairs),
         "the cover, of ten shots": mean(r.covers[0].index // FRAMES_PER_SHOT == a["shot"] for a, r in pairs),
     }
-    shown = summarizer(rows[0]["content"], videos[0], covers=3, explain=True)
-    write_bytes(out / "result" / "article.txt", rows[0]["content"].encode())
-    return Shown(shown, videos[0], shown.save(out / "result"), len(rows), accuracy)
+    shown = summarizer(rows[0]["content"], videos[0], covers=_COVERS, explain=True)
+    _write(shown_in / "article.txt", rows[0]["content"])
+    return Shown(shown, videos[0], page=shown.save(shown_in), tested=len(rows), accuracy=accuracy)
+
+
+def _write(path: Path, text: str) -> None:
+    if not (path.is_file() and path.read_bytes() == text.encode()):
+        with Outputs(path.parent, "demo") as outputs:
+            outputs.write_bytes(path.name, text.encode())

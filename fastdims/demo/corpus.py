@@ -11,7 +11,8 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from fastdims.io.files import json_line, write_bytes
+from fastdims.io.files import json_line
+from fastdims.io.outputs import Outputs, files_in
 from fastdims.runtime.progress import track
 
 SPLITS = {"train": 800, "valid": 100, "test": 200}
@@ -64,9 +65,24 @@ _DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday")
 def make_corpus(folder: Path, splits: dict[str, int] = SPLITS) -> None:
     """Writes SPLIT.jsonl for each split, with a video and a cover image for every row."""
     for split, count in splits.items():
-        if not (manifest := folder / f"{split}.jsonl").exists():
-            rows = [_make_row(folder, f"{split}-{n}") for n in track(range(count), f"Drawing {split} videos")]
-            write_bytes(manifest, "".join(map(json_line, rows)).encode())
+        if _is_made(folder / (manifest := f"{split}.jsonl"), split):
+            continue
+        outputs = Outputs(folder, "demo")
+        outputs.check(manifest)
+        with outputs, outputs.staging() as staged:
+            rows = [_make_row(staged, f"{split}-{n}") for n in track(range(count), f"Drawing {split} videos")]
+            media = files_in(staged)
+            (staged / manifest).write_bytes("".join(map(json_line, rows)).encode())
+            outputs.move_in(staged, [*media, manifest])
+
+
+def _is_made(manifest: Path, split: str) -> bool:
+    """Whether it is one of these, and not some corpus of the user's."""
+    if not manifest.is_file():
+        return False
+    with manifest.open("rb") as file:
+        first = file.readline()
+    return first.startswith(f'{{"id": "{split}-0"'.encode()) and b'"answers"' in first
 
 
 def _make_row(folder: Path, row_id: str) -> dict[str, Any]:
@@ -99,8 +115,8 @@ def _draw(thing: str, place: str, chance: random.Random) -> Image.Image:
     scale = chance.uniform(1.1, 1.2)
     corner = WIDTH / 2 - 50 * scale + chance.uniform(-5, 5), HEIGHT / 2 - 50 * scale + chance.uniform(-3, 3)
     for shape, colour, points in THINGS[thing]:
-        placed = [corner[axis % 2] + scale * value for axis, value in enumerate(points)]
-        getattr(canvas, shape)(placed, fill=colour, **({"width": 4} if shape == "line" else {}))
+        moved = [corner[axis % 2] + scale * value for axis, value in enumerate(points)]
+        getattr(canvas, shape)(moved, fill=colour, **({"width": 4} if shape == "line" else {}))
     return image
 
 

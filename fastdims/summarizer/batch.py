@@ -3,20 +3,31 @@
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib import metadata
 from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastdims.covers.cover import cover_images
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
-from fastdims.data.shards import Prepared, digest, file_state
+from fastdims.data.shards import Prepared
 from fastdims.errors import InputError
-from fastdims.io.files import atomic, json_line
+from fastdims.io.files import json_line
+from fastdims.io.keys import digest, file_state
+from fastdims.io.outputs import Outputs
 from fastdims.runtime import distributed
 from fastdims.runtime.progress import log, progress
-from fastdims.summarizer import Summarizer
+from fastdims.summarizer.pipeline import Summarizer
+from fastdims.summarizer.result import Result, jpeg
+
+SUMMARIES = "summaries.jsonl"
+_JOURNALS = "journal/*.jsonl"
 
 
 class Written(NamedTuple):
+    """Where the summaries are, how many rows have one, and how many failed."""
+
     path: Path
     rows: int
     failed: int
@@ -31,56 +42,99 @@ def summarize_manifest(
 ) -> Written:
     """Writes OUT/summaries.jsonl in the manifest's order, and the covers in OUT/covers.
 
-    Each process appends finished rows to its own journal, under a hash of the row, its files and the model.
-    """
-    path, rank, processes = out / "summaries.jsonl", distributed.rank(), distributed.world_size()
-    if path.resolve() == manifest.resolve():
-        raise InputError(f"{path}: the results would replace the manifest")
-    method = digest(summarizer.route.identity, covers)
+    Each process of `torchrun` appends finished rows to its own journal, under a hash of all that they depend
+    on. A later call does only the rows that have no result there.
 
-    def key_of(row: Row) -> str:
-        return digest(method, row.id, row.content, [(file, file_state(file)) for file in row.files])
+    Args:
+        summarizer: Does the rows.
+        manifest: A manifest, or a folder of prepared data.
+        out: The folder for the results.
+        covers: The most covers to give each row.
+        columns: Other names for the manifest's fields, such as {"content": "story"}.
+
+    Returns:
+        The counts, which are 0 in all processes but the first.
+
+    Example:
+        >>> summarize_manifest(Summarizer.untrained(), Path("articles.csv"), Path("results"))
+    """
+    rank, processes, key_of = distributed.rank(), distributed.world_size(), _keys(summarizer, covers)
+
+    def rows() -> Iterator[Row | BadRow]:
+        return Prepared.open(manifest).rows() if manifest.is_dir() else read_manifest(manifest, columns)
 
     def pending() -> Iterator[tuple[Row, str]]:
-        for place, row in enumerate(_rows(manifest, columns)):
-            if place % processes != rank:
+        for index, row in enumerate(rows()):
+            if index % processes != rank:
                 continue
             if isinstance(row, Row) and not _is_done(done.get(key := key_of(row)), out):
                 yield row, key
             else:
                 advance()
 
-    total, done = sum(1 for _ in _rows(manifest, columns)), _read_journals(out)
-    distributed.barrier()
-    (out / "journal").mkdir(parents=True, exist_ok=True)
-    with (
-        (out / "journal" / f"{rank}.jsonl").open("a", encoding="utf-8", buffering=1) as journal,
-        progress("Summarising", len(range(rank, total, processes))) as advance,
-    ):
-        journal.write("\n")  # ends a line that a kill cut short
-        keyed, rows = tee(pending())
-        results = summarizer.each((row for row, _ in rows), covers=covers)
-        for (row, key), result in zip(keyed, results, strict=True):
-            try:
-                if isinstance(result, InputError):
-                    raise result
+    outputs, own_journal = (
+        Outputs(out, "summarize --batch", [manifest], together=True),
+        f"journal/{rank}.jsonl",
+    )
+    outputs.adopt(_unrecorded_run(out))
+    outputs.check(SUMMARIES, own_journal)
+    total = sum(1 for _ in rows())
+    with outputs:
+        done = _read_journals(out)
+        distributed.barrier()
+        with (
+            outputs.growing(own_journal).open("a", encoding="utf-8", buffering=1) as journal,
+            progress("Summarising", len(range(rank, total, processes))) as advance,
+        ):
+            journal.write("\n")  # ends a line that a kill cut short
+            keyed, to_do = tee(pending())
+            results = summarizer.each((row for row, _ in to_do), covers=covers)
+            for (row, key), result in zip(keyed, results, strict=True):
                 name = re.sub(r"[^\w-]+", "_", row.id)[:40]
-                result.save_covers(out / "covers", f"{name}-{key[:8]}")
-                entry = result.to_dict(relative_to=out)
-            except InputError as error:
-                entry = {"error": str(error)}
-            journal.write(json_line([key, entry]))
-            advance()
-    distributed.barrier()
-    return Written(path, 0, 0) if rank else _merge(manifest, columns, key_of, path)
+                journal.write(json_line([key, _entry(result, outputs, f"covers/{name}-{key[:8]}")]))
+                advance()
+        distributed.barrier()
+        return _merge(manifest, rows(), key_of, outputs) if rank == 0 else Written(out / SUMMARIES, 0, 0)
+
+
+def _keys(summarizer: Summarizer, covers: int) -> Callable[[Row], str]:
+    """A row's key covers this release, the writer, the row's text and files and, for those, the chooser."""
+    releases = [found.version for found in metadata.distributions(name="fastdims")]
+    writing = digest(releases, *_described(summarizer.writer))
+    choosing = cache(lambda: digest(covers, *_described(summarizer.chooser)))
+
+    def key_of(row: Row) -> str:
+        files = [(file, file_state(file)) for file in row.files]
+        return digest(writing, row.id, row.content, files, choosing() if files and covers else None)
+
+    return key_of
+
+
+def _described(part: Any) -> tuple[str, Any]:
+    return type(part).__name__, part and part.identity
+
+
+def _entry(result: Result | InputError, outputs: Outputs, cover_name: str) -> dict[str, Any]:
+    """Saves a row's covers, and gives its line."""
+    if isinstance(result, InputError):
+        return {"error": str(result)}
+    try:
+        images = cover_images(result.covers)
+        for rank, (cover, image) in enumerate(zip(result.covers, images, strict=False), 1):
+            cover.path = outputs.write_bytes(f"{cover_name}-{rank}.jpg", jpeg(image))
+    except InputError as error:
+        return {"error": str(error)}
+    return result.to_dict(relative_to=outputs.folder)
 
 
 def _merge(
-    manifest: Path, columns: Mapping[str, str] | None, key_of: Callable[[Row], str], path: Path
+    manifest: Path, rows: Iterator[Row | BadRow], key_of: Callable[[Row], str], outputs: Outputs
 ) -> Written:
-    done, bad, noted, total = _read_journals(path.parent), [], 0, 0
-    with atomic(path) as partial, partial.open("w", encoding="utf-8") as file:
-        for row in _rows(manifest, columns):
+    path, done = outputs.folder / SUMMARIES, _read_journals(outputs.folder)
+    bad: list[BadRow] = []
+    noted = total = 0
+    with outputs.replacing(SUMMARIES) as partial, partial.open("w", encoding="utf-8") as file:
+        for row in rows:
             if isinstance(row, BadRow):
                 entry: dict[str, Any] = {"error": row.cause}
             else:
@@ -99,25 +153,41 @@ def _merge(
     return Written(path, total - len(bad), len(bad))
 
 
-def _rows(data: Path, columns: Mapping[str, str] | None) -> Iterator[Row | BadRow]:
-    return Prepared.open(data).rows() if data.is_dir() else read_manifest(data, columns)
+def _journal_lines(journal: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    with journal.open("rb") as lines:
+        for line in lines:
+            try:
+                match json.loads(line):
+                    case [str(key), {"summary": _, "covers": _} | {"error": _} as entry]:
+                        yield key, entry
+            except ValueError:
+                continue  # cut short by a kill
 
 
 def _read_journals(out: Path) -> dict[str, str]:
     """Each key's latest result as JSON, or else its latest error."""
     results: dict[str, str] = {}
     errors: dict[str, str] = {}
-    for journal in sorted(out.glob("journal/*.jsonl")):
-        with journal.open("rb") as lines:
-            for line in lines:
-                try:
-                    key, entry = json.loads(line)
-                except ValueError:
-                    continue
-                (errors if "error" in entry else results)[key] = json.dumps(entry, ensure_ascii=False)
+    for journal in sorted(out.glob(_JOURNALS)):
+        for key, entry in _journal_lines(journal):
+            (errors if "error" in entry else results)[key] = json.dumps(entry, ensure_ascii=False)
     return errors | results
 
 
 def _is_done(saved: str | None, out: Path) -> bool:
+    """An error never counts, since it may pass."""
     entry: dict[str, Any] = json.loads(saved or "{}")
     return "covers" in entry and all((out / (cover["path"] or "")).exists() for cover in entry["covers"])
+
+
+def _unrecorded_run(out: Path) -> list[str]:
+    """The files of a run from before folders kept a record, known by their content."""
+    names = [f"journal/{file.name}" for file in out.glob(_JOURNALS) if any(_journal_lines(file))]
+    try:
+        with (out / SUMMARIES).open("rb") as summaries:
+            match json.loads(summaries.readline()):
+                case {"id": _, "summary": _, "covers": _} | {"id": _, "row": _, "error": _} if names:
+                    names.append(SUMMARIES)
+    except (OSError, ValueError):
+        pass
+    return names

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def render(result: "Result", covers: Sequence[Image]) -> str:
+    """The page's HTML, given the covers' pictures. All text is escaped."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"data_url": _data_url, "clock": _clock}
     template = environment.from_string(

@@ -1,32 +1,51 @@
 """What summarising gives, by any route, and how it is saved."""
 
+import io
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from fastdims.covers.cover import Cover, cover_images
-from fastdims.io.files import atomic, write_bytes, write_json
+from fastdims.inference.story import Attention
+from fastdims.io.files import json_bytes
+from fastdims.io.outputs import Inputs, Outputs, write_new
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+JSON, PAGE = "summary.json", "summary.html"
 
-@dataclass
-class Attention:
-    """Figure 4 of the paper: how much each segment of the video attends to each word of the article."""
 
-    words: list[str]
-    """Each with any space before it."""
-    weights: list[list[float]]
-    """[segments][words]; a segment's weights sum to 1."""
-    segments: list[list["Image"]]
-    """Small pictures of each segment's frames."""
-    labels: list[str]
+class _Concept(Protocol):
+    @property
+    def text(self) -> str: ...
+
+    @property
+    def score(self) -> float: ...
+
+
+class Seen(NamedTuple):
+    """What one segment of a video shows."""
+
+    segment: tuple[float, float]
+    """Its start and end, in seconds."""
+    concepts: Sequence[_Concept]
+    """Best first; empty where none matched."""
 
 
 @dataclass
 class Result:
+    """A summary and its covers.
+
+    Example:
+        >>> result = summarizer(article, "video.mp4", covers=3)
+        >>> result.summary, result.covers[0].seconds, result.notes
+    """
+
     summary: str
+    """Empty where there was nothing to say, or no writer."""
     covers: list[Cover] = field(default_factory=list)
     """Best first."""
     notes: list[str] = field(default_factory=list)
@@ -34,39 +53,127 @@ class Result:
     alternatives: list[str] = field(default_factory=list)
     """The next best summaries, when `n_best` is above 1."""
     article: str = field(default="", repr=False)
+    """The text that was summarised."""
     copied: list[tuple[str, float]] | None = field(default=None, repr=False)
     """The pieces of the summary, each with the share of its probability that came from copying."""
     attention: Attention | None = field(default=None, repr=False)
+    segments: list[Seen] = field(default_factory=list)
+    """The concepts that a `ConceptSummarizer` saw."""
+    finished: bool = True
+    """False in a stream, while more segments are to come."""
+    inputs: list[str] = field(default_factory=list, repr=False)
+    """The files that it was made from, which saving it never replaces."""
 
     def to_dict(self, relative_to: Path | None = None) -> dict[str, Any]:
+        """The result as `--json` prints it.
+
+        Args:
+            relative_to: A folder that holds the saved covers, to give their paths from there.
+
+        Returns:
+            `summary` and `covers`, and those of `notes`, `alternatives` and `segments` that are not empty.
+
+        Example:
+            >>> json.dumps(result.to_dict())
+        """
+
         def shown(path: Path | None) -> str | None:
             if path and relative_to:
                 return path.relative_to(relative_to).as_posix()
             return str(path) if path else None
 
         covers = [
-            {"path": shown(c.path), "index": c.index, "seconds": c.seconds, "score": c.score}
-            for c in self.covers
+            {"path": shown(cover.path), "index": cover.index, "seconds": cover.seconds, "score": cover.score}
+            for cover in self.covers
         ]
-        extras = {"notes": self.notes, "alternatives": self.alternatives}
-        return {"summary": self.summary, "covers": covers} | {k: v for k, v in extras.items() if v}
+        fields: dict[str, Any] = {"summary": self.summary, "covers": covers}
+        if self.notes:
+            fields["notes"] = self.notes
+        if self.alternatives:
+            fields["alternatives"] = self.alternatives
+        if self.segments:
+            fields["segments"] = [
+                {
+                    "start": start,
+                    "end": end,
+                    "concepts": [{"text": one.text, "score": one.score} for one in concepts],
+                }
+                for (start, end), concepts in self.segments
+            ]
+            fields["finished"] = self.finished
+        return fields
 
-    def save_covers(self, folder: Path | str, name: str | None = "cover") -> list["Image"]:
-        """Writes NAME-1.jpg, NAME-2.jpg, ... at full resolution, or with no name VIDEO-frame-INDEX.jpg."""
-        images = cover_images(self.covers)
-        for rank, (cover, image) in enumerate(zip(self.covers, images, strict=False), 1):
-            assert cover.source
-            stem = f"{name}-{rank}" if name else f"{cover.source.stem}-frame-{cover.index}"
-            cover.path = Path(folder, f"{stem}.jpg")
-            with atomic(cover.path) as partial:
-                image.save(partial, quality=95)
-        return images
+    def save(self, folder: Path | str, inputs: Inputs = ()) -> Path:
+        """Writes `cover-1.jpg`, ..., `summary.json` and the page `summary.html`.
 
-    def save(self, folder: Path | str) -> Path:
-        """Writes the covers, summary.json and the page summary.html, whose path it returns."""
+        They replace an earlier result in the folder. Any other file in their way raises `InputError` before
+        anything is written.
+
+        Args:
+            folder: It is made if need be.
+            inputs: More files to keep from harm, such as the one that the article was read from.
+
+        Returns:
+            The page's path.
+
+        Example:
+            >>> webbrowser.open(result.save("result").resolve().as_uri())
+        """
         from fastdims.summarizer.page import render
 
-        page = Path(folder, "summary.html")
-        write_bytes(page, render(self, self.save_covers(folder)).encode())
-        write_json(page.with_suffix(".json"), self.to_dict(relative_to=Path(folder)))
-        return page
+        folder, images = Path(folder), cover_images(self.covers)
+        names = _cover_names(len(images))
+        with result_outputs(folder, [*self.inputs, *inputs], len(images)) as outputs:
+            earlier = outputs.names()
+            with outputs.staging() as staged:
+                for cover, image, name in zip(self.covers, images, names, strict=False):
+                    cover.path = folder / name
+                    (staged / name).write_bytes(jpeg(image))
+                (staged / PAGE).write_bytes(render(self, images).encode())
+                (staged / JSON).write_bytes(json_bytes(self.to_dict(relative_to=folder)))
+                written = outputs.move_in(staged, [*names, PAGE, JSON])
+            outputs.remove(*set(earlier).difference(written))
+        return folder / PAGE
+
+    def save_covers(self, folder: Path | str, name: None = None) -> None:
+        """Writes only the covers, as `VIDEO-frame-INDEX.jpg`, and sets their `path`.
+
+        Args:
+            folder: Nothing in it is replaced: a name that another picture has gains a number.
+
+        Example:
+            >>> result.save_covers(".")
+        """
+        for cover, image in zip(self.covers, cover_images(self.covers), strict=False):
+            assert cover.source
+            cover.path = write_new(Path(folder, f"{cover.source.stem}-frame-{cover.index}.jpg"), jpeg(image))
+
+
+def result_outputs(folder: Path, inputs: Inputs, covers: int) -> Outputs:
+    """Where a result with this many covers will be saved. Raises InputError now if it cannot be."""
+    outputs = Outputs(folder, "summarize", inputs, wait=True)
+    outputs.adopt(_unrecorded_result(folder))
+    outputs.check(JSON, PAGE, *_cover_names(covers))
+    return outputs
+
+
+def jpeg(image: "Image") -> bytes:
+    """A cover as its file holds it."""
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=95)
+    return file.getvalue()
+
+
+def _cover_names(count: int) -> list[str]:
+    return [f"cover-{rank}.jpg" for rank in range(1, count + 1)]
+
+
+def _unrecorded_result(folder: Path) -> list[str]:
+    """The files of a result that was saved before folders kept a record, known by their content."""
+    try:
+        saved, page = json.loads((folder / JSON).read_bytes()), (folder / PAGE).read_bytes()
+        covers = [cover["path"] for cover in saved["covers"] if cover["path"]]
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
+    is_ours = "summary" in saved and covers == _cover_names(len(covers)) and b'<p class="article"' in page
+    return [JSON, PAGE, *covers] if is_ours else []

@@ -1,1 +1,9 @@
-"""Text in, summary out."""
+"""Text in, summary out. A new writer is a subclass of `Writer`, and a line in `WRITERS`."""
+
+WRITERS = {
+    "dims": "fastdims.writers.dims:DIMSWriter",
+    "pretrained": "fastdims.writers.pretrained:TextSummarizer",
+    "lead": "fastdims.writers.lead:LeadWriter",
+    "none": "",
+}
+"""By the name that `--writer` takes. A class is imported when it is chosen, so `--help` stays quick."""

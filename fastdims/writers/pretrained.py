@@ -4,25 +4,39 @@ Each passage is encoded by itself and the decoder attends to all of them at once
 passages can also be encoded as they arrive. Beyond `SPAN` passages' worth, groups are summarised first.
 """
 
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastdims.backbones.language import Reader
-from fastdims.backbones.loading import load_whole, loading, optional
+from fastdims.backbones.loading import (
+    load_part,
+    load_tokenizer,
+    load_whole,
+    loaded_once,
+    loading,
+    tokenized,
+)
 from fastdims.errors import InputError
+from fastdims.inference.parts import Options
+from fastdims.inference.story import Story
+from fastdims.io.keys import model_state
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
 from fastdims.settings import DEFAULT_SUMMARIZER
+from fastdims.settings import Decoding as Decoding
 from fastdims.text.passages import passages
-from fastdims.text.words import clean, split_sentences
+from fastdims.text.sentences import split_sentences
+from fastdims.text.words import clean
 from fastdims.writers import bart_attention
+from fastdims.writers.decoding import gather_own_settings, generation_options, task_settings
+from fastdims.writers.writer import Draft, Writer, refuse_other_settings
 
 SPAN = 4
 """The decoder attends to about this many times the encoder's length at most, which bounds its memory."""
@@ -30,27 +44,27 @@ SPAN = 4
 MAX_CHARACTERS = 1_000_000
 """Some 18 hours of speech."""
 
-ALREADY_SHORT = 40  # tokens: asked to shorten less than this, the models invent
+ALREADY_SHORT = 40
+"""In tokens. Asked to shorten less than this, the models invent."""
+
 _BATCH_TOKENS = 12_288  # 0.6 GB of cached keys and values for BART-large
+_T5_CONTEXT = 512  # it has no position embeddings, and was trained on this many tokens
 
 
-@dataclass(frozen=True)
-class Decoding:
-    """None takes the model's own setting."""
+class TextSummarizer(Writer):
+    """Writes with any encoder-decoder model of transformers. Its weights load on first use.
 
-    beams: int | None = None
-    min_tokens: int | None = None
-    """Lowered for a short text, to a quarter of its length."""
-    max_tokens: int | None = None
+    Args:
+        name: A folder or a Hub name.
+        device: By default a GPU, if there is one.
+        decoding: Changes to the model's own search.
+        dtype: By default the fastest on the device.
 
-    def __post_init__(self) -> None:
-        for name, least in (("beams", 1), ("min_tokens", 0), ("max_tokens", 4)):
-            if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"{name} must be at least {least}, not {value}")
+    Example:
+        >>> [summary] = TextSummarizer("google-t5/t5-small")([article])
+    """
 
-
-class TextSummarizer:
-    """Any encoder-decoder model of transformers, by hub name or folder. Its weights load on first use."""
+    uses = frozenset({"summarizer"})
 
     def __init__(
         self,
@@ -61,51 +75,63 @@ class TextSummarizer:
     ) -> None:
         self.name, self.device, self.decoding = name, pick_device(device), decoding or Decoding()
         self.dtype = dtype or fastest_dtype(self.device)
+        self.window = 64 if self.device.type == "cuda" else 8
         with loading(name, "a summariser") as transformers:
-            config = transformers.AutoConfig.from_pretrained(name)
+            config = load_part(transformers.AutoConfig, name)
             if not config.is_encoder_decoder:
                 raise InputError(f"{name} is not a sequence-to-sequence model such as {DEFAULT_SUMMARIZER}")
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            self.tokenizer = load_tokenizer(name)
+            self._library_version = transformers.__version__
         self.reader = Reader.of(name, self.tokenizer)
-        self.prefix = (
-            (getattr(config, "task_specific_params", None) or {}).get("summarization", {}).get("prefix", "")
-        )
-        # T5 has no position embeddings, and was trained on 512 tokens.
-        self.context: int = getattr(config, "max_position_embeddings", 512)
+        self.prefix = task_settings(config).get("prefix", "")
+        self.context = _context(config, "encoder")
+        """The most tokens that the encoder reads at once."""
+        self.decoder_context = _context(config, "decoder")
         self.limit = self.context - len(self.tokenizer(self.prefix).input_ids)
+        """What the prefix and the start and end marks leave of `context`."""
+        self._running = threading.Lock()  # a search puts hooks on the model
 
-    @cached_property
+    @classmethod
+    def load(cls, options: Options) -> Self:
+        refuse_other_settings(options.search, asdict(Decoding()), "pretrained")
+        decoding = Decoding().change(options.search)
+        return cls(options.summarizer or DEFAULT_SUMMARIZER, options.device, decoding)
+
+    @property
+    def identity(self) -> object:
+        precision = self.device.type, str(self.dtype)
+        return self.name, model_state(self.name), asdict(self.decoding), precision, self._library_version
+
+    @loaded_once
     def model(self) -> Any:
+        """The transformers model."""
         with loading(self.name, "a summariser") as transformers:
             model = load_whole(transformers.AutoModelForSeq2SeqLM, self.name, self.dtype)
+        gather_own_settings(model)
         bart_attention.install(model)
         return model.to(self.device).eval()
 
+    def check(self, story: Story) -> None:
+        self.checked(story.text, "the article" if story.row.content else "the transcript")
+
+    def write(self, stories: Sequence[Story]) -> list[Draft]:
+        texts, prompts = [clean(story.text) for story in stories], [story.seen for story in stories]
+        return [Draft(summary) for summary in self._summaries(texts, prompts)]
+
     def __call__(self, texts: Sequence[str], prompts: Sequence[str] | None = None) -> list[str]:
-        """A text's prompt, if it has one, opens each of its passages."""
-        inputs = list(zip(map(self.checked, texts), prompts or [""] * len(texts), strict=True))
-        sizes = [self.reader.count(f"{prompt} {text}".strip()) for text, prompt in inputs]
-        summaries = [" ".join(f"{prompt} {text}".split()) for text, prompt in inputs]
-        # A batch's rows share their minimum length, so that no summary depends on its neighbours.
-        batches: dict[int, list[list[int]]] = defaultdict(lambda: [[]])
-        for row in sorted(range(len(texts)), key=sizes.__getitem__):
-            if sizes[row] >= ALREADY_SHORT:
-                group = batches[self._min_tokens(sizes[row])]
-                if group[-1] and (len(group[-1]) + 1) * sizes[row] > _BATCH_TOKENS:
-                    group.append([])
-                group[-1].append(row)
-        with progress("Summarising", len(texts), sum(size < ALREADY_SHORT for size in sizes)) as advance:
-            for minimum, group in batches.items():
-                for rows in group:
-                    with torch.no_grad():
-                        states = [self.encode(*inputs[row]) for row in rows]
-                    for row, summary in zip(rows, self._generate(states, minimum), strict=True):
-                        summaries[row] = summary
-                    advance(len(rows))
-        return summaries
+        """Summarises texts of any length.
+
+        Args:
+            texts: One too short to shorten is its own summary.
+            prompts: One for each text. It opens each of that text's passages.
+
+        Returns:
+            A summary for each text.
+        """
+        return self._summaries([self.checked(text) for text in texts], prompts or [""] * len(texts))
 
     def checked(self, text: str, what: str = "the text") -> str:
-        """The text without invisible characters, if the model can read it."""
+        """The text without invisible characters. An InputError, if the model cannot read it, names `what`."""
         if len(text) > MAX_CHARACTERS:
             raise InputError(f"{what} is longer than the limit of {MAX_CHARACTERS:,} characters")
         self.reader.check(text := clean(text), what)
@@ -113,62 +139,98 @@ class TextSummarizer:
 
     def encode(self, text: str, prompt: str = "") -> Tensor:
         """[tokens, width]: the encoder's states for every passage of `text`, end to end."""
+        parts = [self.prefix + passage for passage in self._passages(text, prompt)]
+        tokens = tokenized(self.tokenizer, parts).to(self.device)
+        inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
+        if self.model.config.model_type == "led":  # it summarises with global attention on the first token
+            inputs["global_attention_mask"] = torch.zeros_like(tokens.attention_mask)
+            inputs["global_attention_mask"][:, 0] = 1
+        with self._running:
+            states = self.model.get_encoder()(**inputs).last_hidden_state
+        return states[tokens.attention_mask.bool()]
+
+    def decode(self, states: Tensor) -> str:
+        """The summary of what `encode` gave, or of several such tensors end to end."""
+        return self._generate([states], self._min_tokens(len(states)))[0]
+
+    def decoder_inputs(self, states: list[Tensor]) -> dict[str, Any]:
+        """The keywords by which the model takes a batch of `encode`'s results."""
+        from transformers.modeling_outputs import BaseModelOutput
+
+        padded = pad_sequence(states, batch_first=True)
+        mask = pad_sequence([row.new_ones(len(row), dtype=torch.long) for row in states], batch_first=True)
+        return {"encoder_outputs": BaseModelOutput(last_hidden_state=padded), "attention_mask": mask}
+
+    def _summaries(self, texts: Sequence[str], prompts: Sequence[str]) -> list[str]:
+        wholes = [f"{prompt} {text}".strip() for text, prompt in zip(texts, prompts, strict=True)]
+        sizes = [self.reader.count(whole) for whole in wholes]
+        summaries = [" ".join(whole.split()) for whole in wholes]
+        short = sum(size < ALREADY_SHORT for size in sizes)
+        with progress("Summarising", len(texts), done=short) as advance, torch.no_grad():
+            for min_tokens, rows in self._batches(sizes):
+                states = [self.encode(texts[row], prompts[row]) for row in rows]
+                for row, summary in zip(rows, self._generate(states, min_tokens), strict=True):
+                    summaries[row] = summary
+                advance(len(rows))
+        return summaries
+
+    def _batches(self, sizes: list[int]) -> Iterator[tuple[int, list[int]]]:
+        """A batch's rows share their minimum length, so that no summary depends on its neighbours."""
+        by_minimum: dict[int, list[int]] = defaultdict(list)
+        for row in sorted(range(len(sizes)), key=sizes.__getitem__):
+            if sizes[row] >= ALREADY_SHORT:
+                by_minimum[self._min_tokens(sizes[row])].append(row)
+        for min_tokens, rows in by_minimum.items():
+            batch: list[int] = []
+            for row in rows:
+                if batch and (len(batch) + 1) * sizes[row] > _BATCH_TOKENS:
+                    yield min_tokens, batch
+                    batch = []
+                batch.append(row)
+            yield min_tokens, batch
+
+    def _passages(self, text: str, prompt: str) -> list[str]:
+        """At most about `SPAN` of them, each of which starts with the prompt and fits the encoder."""
         count = self.reader.count
         if count(prompt) > self.limit // 2:  # it would leave no room, so it is read once
             text, prompt = f"{prompt} {text}", ""
         while (size := count(text)) > SPAN * self.limit:
-            text = " ".join(self(passages(text, count, SPAN * self.limit)))
+            groups = passages(text, count, SPAN * self.limit)
+            text = " ".join(self._summaries(groups, [""] * len(groups)))
             if count(text) >= size:
-                raise InputError(f"{self.name} does not shorten text: fine-tune it, or lower max_tokens")
-        parts = [f"{prompt} {text}".strip()]
-        if count(parts[0]) > self.limit:
-            count_after = (lambda part: count(" " + part.lstrip())) if prompt else count
-            parts = [
-                f"{prompt} {part}".strip() for part in passages(text, count_after, self.limit - count(prompt))
-            ]
-        inputs = self.tokenizer([self.prefix + part for part in parts], padding=True, return_tensors="pt")
-        ids, mask = inputs.input_ids.to(self.device), inputs.attention_mask.to(self.device)
-        return self.model.get_encoder()(input_ids=ids, attention_mask=mask).last_hidden_state[mask.bool()]
-
-    def decode(self, states: Tensor) -> str:
-        return self._generate([states], self._min_tokens(len(states)))[0]
-
-    def decoder_inputs(self, states: list[Tensor]) -> dict[str, Any]:
-        padded = pad_sequence(states, batch_first=True)
-        mask = pad_sequence([row.new_ones(len(row), dtype=torch.long) for row in states], batch_first=True)
-        outputs = optional("transformers.modeling_outputs").BaseModelOutput(last_hidden_state=padded)
-        return {"encoder_outputs": outputs, "attention_mask": mask}
+                raise InputError(f"{self.name} does not shorten text: fine-tune it, or lower max_length")
+        if count(whole := f"{prompt} {text}".strip()) <= self.limit:
+            return [whole]
+        count_after_prompt = (lambda part: count(" " + part.lstrip())) if prompt else count
+        parts = passages(text, count_after_prompt, self.limit - count(prompt))
+        return [f"{prompt} {part}".strip() for part in parts]
 
     @property
-    def _beams(self) -> int:
-        return self.decoding.beams or self.model.generation_config.num_beams or 1
+    def _search(self) -> dict[str, Any]:
+        return generation_options(self.decoding, self.model.generation_config, self.decoder_context)
 
-    @property
-    def _max_tokens(self) -> int:
-        own = self.model.generation_config.max_length or 0
-        # 20 is the library's placeholder, in models that were not tuned to summarise.
-        return min(self.decoding.max_tokens or (own if own > 20 else 142), self.context)
-
-    def _min_tokens(self, size: int) -> int:
-        wanted = self.decoding.min_tokens
-        if wanted is None:
-            wanted = self.model.generation_config.min_length or 0
-        return min(wanted, size // 32 * 8, self._max_tokens - 1)
+    def _min_tokens(self, text_tokens: int) -> int:
+        quarter = text_tokens // 32 * 8  # in steps of 8, so that more texts share a batch
+        return min(self._search["min_length"], quarter)
 
     @torch.no_grad()
     def _generate(self, states: list[Tensor], min_tokens: int) -> list[str]:
-        settings = {"num_beams": self._beams, "min_length": min_tokens, "max_length": self._max_tokens}
-        if self._beams == 1:
-            settings |= {"early_stopping": False, "length_penalty": 1}
-        with bart_attention.shared_by_beams(self.model, self._beams):
-            rows = self.model.generate(**self.decoder_inputs(states), **settings, do_sample=False)
+        search = self._search | {"min_length": min_tokens}
+        with self._running, bart_attention.shared_by_beams(self.model, search["num_beams"]):
+            rows = self.model.generate(**self.decoder_inputs(states), **search)
         summaries = []
         for row in rows:
             summary = self.tokenizer.decode(row, skip_special_tokens=True).strip()
-            if (row != self.tokenizer.pad_token_id).sum() >= self._max_tokens - 1:
+            if (row != self.tokenizer.pad_token_id).sum() >= search["max_length"] - 1:
                 summary = _without_unfinished_sentence(summary)
             summaries.append(summary)
         return summaries
+
+
+def _context(config: Any, side: str) -> int:
+    """The most tokens that the encoder or the decoder takes, by whichever name the architecture gives it."""
+    names = f"max_{side}_position_embeddings", "max_position_embeddings", "n_positions"
+    return next((length for name in names if (length := getattr(config, name, None))), _T5_CONTEXT)
 
 
 def _without_unfinished_sentence(summary: str) -> str:

@@ -38,7 +38,11 @@ def test_summarize_prints_json_and_writes_the_cover(here):
         144,
     )
     assert fastdims(*SUMMARIZE.split(), "--out", "out").out.startswith(result["summary"] + "\n")
-    assert {file.name for file in (here / "out").iterdir()} == {"cover-1.jpg", "summary.html", "summary.json"}
+    assert {file.name for file in (here / "out").glob("[!.]*")} == {
+        "cover-1.jpg",
+        "summary.html",
+        "summary.json",
+    }
 
 
 @pytest.mark.parametrize(
@@ -114,16 +118,6 @@ def test_settings_come_from_the_preset_then_the_file_then_the_options(tmp_path):
 def test_doctor():
     done = fastdims("doctor", "--device=cpu")
     assert done.code == 0 and torch.__version__.split("+")[0] in done.out and "video" in done.out
-
-
-def test_doctor_fails_if_a_kernel_does(monkeypatch):
-    monkeypatch.setattr("fastdims.runtime.device.pick_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "a GPU")
-    monkeypatch.setattr(
-        "fastdims.training.selfcheck.check_kernels", lambda _: [("one", "off by 2"), ("two", None)]
-    )
-    done = fastdims("doctor")
-    assert done.code == 1 and "one: FAILED: off by 2" in done.out and "two: ok" in done.out
 
 
 def test_the_demo_learns_all_three_parts(tmp_path, monkeypatch):

@@ -65,7 +65,7 @@ def test_other_architectures_search_as_in_plain_transformers(bart, tmp_path):
     model.save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     row = model.generate(**tokenizer("now " + prose(8), return_tensors="pt"), num_beams=3, max_length=6)[0]
-    summarizer = TextSummarizer(str(tmp_path), "cpu", Decoding(3, max_tokens=6), torch.float32)
+    summarizer = TextSummarizer(str(tmp_path), "cpu", Decoding(3, max_length=6), torch.float32)
     assert summarizer([prose(8)]) == [tokenizer.decode(row, skip_special_tokens=True)] != [""]
 
 
@@ -111,5 +111,5 @@ def test_bad_requests_are_refused(summarizer, siglip):
         summarizer(["a" * (MAX_CHARACTERS + 1)])
     with pytest.raises(InputError, match="not a sequence-to-sequence model"):
         TextSummarizer(siglip)
-    with pytest.raises(InputError, match="beams must be at least 1"):
+    with pytest.raises(InputError, match="beams must be from 1"):
         Decoding(beams=0)

@@ -9,9 +9,10 @@ from PIL import Image
 
 from fastdims import InputError, Summarizer
 from fastdims.covers.cover import Cover
+from fastdims.inference.story import Attention
 from fastdims.summarizer.batch import summarize_manifest
 from fastdims.summarizer.page import render
-from fastdims.summarizer.result import Attention, Result
+from fastdims.summarizer.result import Result
 from fastdims.training.evaluation import evaluate
 from tests.corpora import read_rows, text_model, video_model, video_rows, videos, write_rows
 
@@ -117,16 +118,17 @@ def test_a_batch_resumes_and_a_bad_row_costs_only_itself(summarizer, tmp_path, m
     rows[0]["id"], good_video = "../escape", rows[1]["video"]
     rows[1]["video"] = str(tmp_path / "broken.mp4")
     (tmp_path / "broken.mp4").write_text("not a video")
-    manifest, route = write_rows(tmp_path / "rows.jsonl", [*rows, {"content": ""}]), summarizer.route
+    manifest = write_rows(tmp_path / "rows.jsonl", [*rows, {"content": ""}])
+    stopping = Summarizer.from_pretrained(video_model(), "cpu")
+    shortlist = stopping.chooser.shortlist
 
-    def stop_at_the_second_window(window, *options):
-        seen.append([row.number for row in window])
+    def stop_at_the_second_window(stories, count):
+        seen.append([story.row.number for story in stories])
         if len(seen) == 2:
             raise KeyboardInterrupt
-        return route(window, *options)
+        return shortlist(stories, count)
 
-    stop_at_the_second_window.window, stop_at_the_second_window.identity = 3, route.identity
-    stopping = Summarizer(stop_at_the_second_window)
+    stopping.chooser.window, stopping.chooser.shortlist = 3, stop_at_the_second_window
     with pytest.raises(KeyboardInterrupt):
         summarize_manifest(stopping, manifest, out)
     with (out / "journal/0.jsonl").open("a") as journal:
