@@ -1,4 +1,4 @@
-"""Compiles the kernels that a case launches, for an absent GPU. Uses private APIs of triton 3.6 to 3.8.
+"""Compiles the kernels that a case launches, for an absent GPU. Uses private APIs of triton 3.6 to 3.9.
 
     python -m tests.kernels.compiler 90 tests.kernels.cases_model paper_training
 

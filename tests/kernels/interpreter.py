@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter a faithful stand-in for a GPU. Uses private APIs of triton 3.6 to 3.8."""
+"""Makes Triton's interpreter a faithful stand-in for a GPU. Uses private APIs of triton 3.6 to 3.9."""
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorH
 
 def install():
     _allow_run_time_loop_bounds()
+    _keep_comparisons_boolean()
     _multiply_alike_on_every_cpu()
     _compute_bfloat16_as_numbers()
     _refuse_access_outside_tensors()
@@ -26,6 +27,15 @@ def _allow_run_time_loop_bounds():
     def _(original, tensor, scope):
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+
+def _keep_comparisons_boolean():
+    """A comparison gets the type of its operands, which makes a mask of integers once it is broadcast."""
+
+    @_wrap(InterpreterBuilder, "binary_op")
+    def _(original, builder, left, right, operation):
+        result = original(builder, left, right, operation)
+        return TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
 
 def _multiply_alike_on_every_cpu():
