@@ -12,7 +12,7 @@ import fastdims
 from fastdims import Summarizer
 from fastdims.model.graphs import Graphs
 from fastdims.ops import trust, use_backend
-from fastdims.runtime import toolchain, verdicts
+from fastdims.runtime import verdicts
 from fastdims.runtime.capture import capture, on_stream
 from fastdims.settings import OptimizerSettings
 from fastdims.training.step import TrainingStep
@@ -24,46 +24,6 @@ pytestmark = pytest.mark.cuda
 
 MODEL = Path(__file__).parents[1] / "fixtures" / "model-format-1"
 ARTICLE = "The mayor opened a new bridge over the river on Monday."
-
-
-def start_a_new_process():
-    for remembered in (verdicts._verdicts, verdicts._reported, trust._choices):
-        remembered.clear()
-    toolchain._find_and_report.cache_clear()
-
-
-@pytest.fixture(autouse=True)
-def _an_unseen_card(monkeypatch, tmp_path):
-    monkeypatch.setenv("FASTDIMS_CACHE", str(tmp_path))
-    monkeypatch.delenv("FASTDIMS_KERNELS", raising=False)
-    monkeypatch.delenv("FASTDIMS_GRAPHS", raising=False)
-    monkeypatch.setattr("fastdims.ops.trial._TIMINGS", 1)
-    start_a_new_process()
-    yield
-    start_a_new_process()
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    """The module of each kernel launched. A function in `planted` runs in place of its module's kernels."""
-    launched, planted, launch = [], {}, triton.KernelInterface.__getitem__
-
-    def launch_or_plant(kernel, grid):
-        launched.append(module := kernel.fn.__module__)
-        return next((fault for name, fault in planted.items() if name in module), launch(kernel, grid))
-
-    monkeypatch.setattr(triton.KernelInterface, "__getitem__", launch_or_plant)
-    return launched, planted
-
-
-@pytest.fixture
-def checks(monkeypatch):
-    """The name of each kernel that is put on trial."""
-    checked, check = [], trust.Kernel.check
-    monkeypatch.setattr(
-        trust.Kernel, "check", lambda kernel, *rest: checked.append(kernel.name) or check(kernel, *rest)
-    )
-    return checked
 
 
 def notes(caplog):
@@ -89,8 +49,8 @@ def fail_to_compile(*_, **__):
     ("fault", "cause"), [(write_ones, "its results"), (fail_to_compile, "planted error")]
 )
 def test_a_broken_kernel_still_gives_the_right_summary(launches, caplog, fault, cause):
-    launched, planted = launches
-    planted["bilstm"] = fault
+    launched = launches.launched
+    launches.planted["bilstm"] = fault
     expected = Summarizer.from_pretrained(MODEL, "cpu", beams=2, max_length=3)(ARTICLE).summary
     summarizer = Summarizer.from_pretrained(MODEL, "cuda", beams=2, max_length=3)
     assert summarizer(ARTICLE).summary == expected != ""
@@ -106,10 +66,10 @@ def test_no_c_compiler_still_gives_the_right_summary(launches, caplog, monkeypat
     expected = Summarizer.from_pretrained(MODEL, "cpu")(ARTICLE).summary
     assert Summarizer.from_pretrained(MODEL, "cuda")(ARTICLE).summary == expected != ""
     [note] = notes(caplog)
-    assert "C compiler" in note and launches[0] == []
+    assert "C compiler" in note and launches.launched == []
 
 
-def test_a_verdict_is_reached_once_for_all_threads_and_processes(device, checks):
+def test_a_verdict_is_reached_once_for_all_threads_and_processes(device, checks, start_a_new_process):
     run = small_lstm(device)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: run(), range(4)))
@@ -124,11 +84,11 @@ def test_a_verdict_is_reached_once_for_all_threads_and_processes(device, checks)
 @pytest.mark.parametrize(
     ("error", "trials"), [(ValueError("wrong"), 1), (torch.OutOfMemoryError("CUDA out of memory"), 2)]
 )
-def test_only_a_lasting_failure_is_cached(device, launches, checks, error, trials):
+def test_only_a_lasting_failure_is_cached(device, launches, checks, start_a_new_process, error, trials):
     def fail(*_, **__):
         raise error
 
-    launches[1]["bilstm"], run = fail, small_lstm(device)
+    launches.planted["bilstm"], run = fail, small_lstm(device)
     for _ in range(2):
         start_a_new_process()
         run(), run()
@@ -147,7 +107,7 @@ def test_a_cache_that_cannot_be_written_costs_only_the_check(device, checks, mon
 def test_the_faster_path_runs_unless_an_earlier_choice_is_pinned(
     device, launches, monkeypatch, ours, library
 ):
-    times, run, launched = [library, ours], small_lstm(device), launches[0]
+    times, run, launched = [library, ours], small_lstm(device), launches.launched
     monkeypatch.setattr(trust, "time_as_graph", lambda *_: times.pop())
     run()
     [(case, chosen)] = trust.choices().items()
@@ -165,7 +125,7 @@ def test_the_faster_path_runs_unless_an_earlier_choice_is_pinned(
 def test_the_environment_decides_with_no_check(device, launches, checks, monkeypatch, setting):
     monkeypatch.setenv("FASTDIMS_KERNELS", setting)
     small_lstm(device)()
-    assert (bool(launches[0]), checks) == (setting == "on", [])
+    assert (bool(launches.launched), checks) == (setting == "on", [])
 
 
 def test_no_check_runs_inside_a_capture(device, checks):
@@ -187,7 +147,7 @@ def test_a_check_leaves_the_random_state_and_the_callers_modes_alone(device, che
     assert len(checks) == 1 and [verdict.fault for verdict in verdicts.consulted().values()] == [None]
 
 
-def test_checking_a_graph_does_not_change_the_training(device, monkeypatch):
+def test_checking_a_graph_does_not_change_the_training(device, start_a_new_process, monkeypatch):
     monkeypatch.setenv("FASTDIMS_KERNELS", "off")
     model, runs = twins("coverage", device, dropout=0.3)[0], []
     for _ in ("checked", "cached"):

@@ -27,8 +27,8 @@ def on_stand_in(options, *arguments, status=0, **variables):
 
 
 @pytest.mark.parametrize(
-    "file", sorted(path.name for path in Path(__file__).parents[1].glob("gpu/test_*.py"))
+    ("file", "options"), [("graphs", "--values"), ("trust", "--values"), ("callers", "")]
 )
-def test_the_tests_that_need_a_gpu(file):
-    done = on_stand_in("--values", "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/{file}")
+def test_the_tests_that_need_a_gpu(file, options):
+    done = on_stand_in(options, "-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/gpu/test_{file}.py")
     assert " passed" in done.stdout and " skipped" not in done.stdout
