@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 PROGRAMS_TO_FILL_GPU = 264
 """Two for each multiprocessor of an H100. Fixed, so that sums keep one order on every GPU."""
@@ -19,13 +20,14 @@ ALL_REGISTERS = 255
 
 
 def launcher(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Run on the first argument's GPU, with every positional tensor contiguous."""
+    """Run on the first tensor's GPU, with every tensor contiguous, also in named tuples and lists."""
 
     @wraps(function)
-    def launch(*arguments: Any, **options: Any) -> Any:
-        dense = [value.contiguous() if isinstance(value, Tensor) else value for value in arguments]
-        with torch.cuda.device(dense[0].device if dense[0].is_cuda else -1):
-            return function(*dense, **options)
+    def launch(*arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = tree_map_only(Tensor, Tensor.contiguous, (arguments, keywords))
+        first = next(leaf for leaf in tree_leaves((arguments, keywords)) if isinstance(leaf, Tensor))
+        with torch.cuda.device(first.device if first.is_cuda else -1):
+            return function(*arguments, **keywords)
 
     return launch
 
@@ -36,9 +38,24 @@ def dot_precision(tensor: Tensor) -> str:
     return "ieee" if exact else "tf32"
 
 
+def unspecialized(size: int) -> int:
+    """Hides a size that changes with the batch, for `size_of`.
+
+    Triton compiles anew for an integer that is 1 or a multiple of 16, and inside a tuple it does so in spite
+    of `do_not_specialize`. This one is always a multiple of 16.
+    """
+    return 16 * size
+
+
 def tile_size(size: int, largest: int = 1 << 30) -> int:
     """The smallest tile that holds `size` and that `tl.dot` takes, up to `largest`."""
     return min(max(16, triton.next_power_of_2(size)), largest)
+
+
+@triton.jit
+def size_of(encoded):
+    """Undoes `unspecialized`."""
+    return encoded // 16
 
 
 @triton.jit
@@ -70,10 +87,34 @@ def inner_product(left, right, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def sigmoid(x):
-    return tl.fdiv(1.0, 1.0 + tl.exp(tl.minimum(-x, 80.0)))
+def maximum(left, right):
+    """As in torch, a NaN wins. `tl.maximum` drops it."""
+    return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def tanh(x):
-    return 2.0 * sigmoid(2.0 * x) - 1.0
+def minimum(left, right):
+    return tl.minimum(left, right, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def sigmoid(x, APPROXIMATE: tl.constexpr = False):
+    return 0.5 * tanh(0.5 * x, APPROXIMATE) + 0.5 if APPROXIMATE else _exact_sigmoid(x)
+
+
+@triton.jit
+def tanh(x, APPROXIMATE: tl.constexpr = False):
+    """Of float32. The approximation is one instruction, with a relative error of up to 2^-11.
+
+    That is the rounding of float16, so it is for results that go into a 16-bit type.
+    """
+    if APPROXIMATE:
+        result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        result = 2.0 * _exact_sigmoid(2.0 * x) - 1.0
+    return result
+
+
+@triton.jit
+def _exact_sigmoid(x):
+    return tl.fdiv(1.0, 1.0 + tl.exp(minimum(-x, 80.0)))

@@ -25,27 +25,36 @@ def store_gates(first, gates, mask, WIDTH: tl.constexpr):
 
 @triton.jit
 def add_gates(left, right):
-    return left[0] + right[0], left[1] + right[1], left[2] + right[2], left[3] + right[3]
-
-
-@triton.jit
-def lstm_cell(gates, cell):
-    """The next hidden state and cell, and the activated gates."""
-    enter, forget, candidate, leave = sigmoid(gates[0]), sigmoid(gates[1]), tanh(gates[2]), sigmoid(gates[3])
-    cell = forget * cell + enter * candidate
-    return leave * tanh(cell), cell, (enter, forget, candidate, leave)
-
-
-@triton.jit
-def lstm_cell_backward(gates, earlier_cell, d_hidden, d_cell):
-    """From the activated gates: the gradient of the gates before activation, and of the earlier cell."""
-    enter, forget, candidate, leave = gates
-    squashed = tanh(forget * earlier_cell + enter * candidate)
-    d_cell += d_hidden * leave * (1.0 - squashed * squashed)
-    d_gates = (
-        d_cell * candidate * enter * (1.0 - enter),
-        d_cell * earlier_cell * forget * (1.0 - forget),
-        d_cell * enter * (1.0 - candidate * candidate),
-        d_hidden * squashed * leave * (1.0 - leave),
+    left_input, left_forget, left_candidate, left_output = left
+    right_input, right_forget, right_candidate, right_output = right
+    return (
+        left_input + right_input,
+        left_forget + right_forget,
+        left_candidate + right_candidate,
+        left_output + right_output,
     )
-    return d_gates, d_cell * forget
+
+
+@triton.jit
+def lstm_cell(gates, cell, APPROXIMATE: tl.constexpr = False):
+    """The next hidden state and cell, and the activated gates. `APPROXIMATE` is as for `tanh`."""
+    input_gate, forget_gate, candidate, output_gate = gates
+    input_gate, forget_gate = sigmoid(input_gate, APPROXIMATE), sigmoid(forget_gate, APPROXIMATE)
+    candidate, output_gate = tanh(candidate, APPROXIMATE), sigmoid(output_gate, APPROXIMATE)
+    cell = forget_gate * cell + input_gate * candidate
+    return output_gate * tanh(cell, APPROXIMATE), cell, (input_gate, forget_gate, candidate, output_gate)
+
+
+@triton.jit
+def lstm_cell_backward(gates, earlier_cell, d_hidden, d_cell, APPROXIMATE: tl.constexpr = False):
+    """From the activated gates: the gradient of the gates before activation, and of the earlier cell."""
+    input_gate, forget_gate, candidate, output_gate = gates
+    squashed = tanh(forget_gate * earlier_cell + input_gate * candidate, APPROXIMATE)
+    d_cell += d_hidden * output_gate * (1.0 - squashed * squashed)
+    d_gates = (
+        d_cell * candidate * input_gate * (1.0 - input_gate),
+        d_cell * earlier_cell * forget_gate * (1.0 - forget_gate),
+        d_cell * input_gate * (1.0 - candidate * candidate),
+        d_hidden * squashed * output_gate * (1.0 - output_gate),
+    )
+    return d_gates, d_cell * forget_gate

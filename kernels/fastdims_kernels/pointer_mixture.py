@@ -19,29 +19,29 @@ def log_sigmoid(x):
 def mix(generated, gate, mass):
     """log(exp(generated) + sigmoid(-gate) * mass)."""
     copied = log_sigmoid(-gate) + tl.log(mass)
-    peak = tl.maximum(tl.maximum(generated, copied), FLOOR)
-    return peak + tl.log(tl.exp(generated - peak) + tl.exp(copied - peak))
+    larger = tl.maximum(tl.maximum(generated, copied), FLOOR)
+    return larger + tl.log(tl.exp(generated - larger) + tl.exp(copied - larger))
 
 
 @triton.jit
-def load_ids(ids, places, length):
+def load_ids(ids, positions, length):
     """As int32, with -1 for what is past the end or no id."""
-    wide = tl.load(ids + places, places < length, other=-1)
+    wide = tl.load(ids + positions, positions < length, other=-1)
     return tl.where((wide >= 0) & (wide <= 0x7FFFFFFF), wide, -1).to(tl.int32)
 
 
 @triton.jit
-def summed_attention(words, places, source, attention, length, BLOCK: tl.constexpr):
-    """The whole attention on each of `words`, and whether `places` is where the source first has it."""
+def summed_attention(words, positions, source, attention, length, BLOCK: tl.constexpr):
+    """The whole attention on each of `words`, and whether `positions` is where the source first has it."""
     mass = tl.zeros(words.shape, tl.float32)
-    first = places
+    first = positions
     for start in range(0, length, BLOCK):
         others = start + tl.arange(0, BLOCK)
         same = words[:, None] == load_ids(source, others, length)[None, :]
         weights = tl.load(attention + others, others < length, other=0.0).to(tl.float32)
         mass += tl.sum(tl.where(same, weights[None, :], 0.0), 1)
         first = tl.minimum(first, tl.min(tl.where(same, others[None, :], length), 1))
-    return mass, first == places
+    return mass, first == positions
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter a faithful stand-in for a GPU. Uses private APIs of triton 3.6 to 3.9."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 import triton.language as tl
@@ -13,6 +15,8 @@ def install():
     _keep_comparisons_boolean()
     _multiply_alike_on_every_cpu()
     _compute_bfloat16_as_numbers()
+    _drop_nan_as_a_gpu_does()
+    _emulate_the_approximate_tanh()
     _refuse_access_outside_tensors()
 
 
@@ -71,6 +75,36 @@ def _compute_bfloat16_as_numbers():
     @_wrap(InterpreterBuilder, "cast_impl")
     def _(original, builder, value, to):
         return narrow(widen(value)) if to.scalar == tl.bfloat16 else original(builder, widen(value), to)
+
+
+def _drop_nan_as_a_gpu_does():
+    """`tl.minimum` and `tl.maximum` return the other operand, unless they are told to propagate a NaN."""
+    InterpreterBuilder.create_minnumf = lambda builder, left, right: builder.binary_op(left, right, np.fmin)
+    InterpreterBuilder.create_maxnumf = lambda builder, left, right: builder.binary_op(left, right, np.fmax)
+
+
+def approximate_tanh(values):
+    """tanh with the largest relative error that PTX allows `tanh.approx.f32`, 2^-11.
+
+    The error swings with the argument, as that of a table does, and the result stays within [-1, 1]. It is
+    exactly 1 in size where float32's own tanh is.
+    """
+    exact = np.tanh(values.astype(np.float32))
+    error = np.where(np.abs(exact) < 1, 2.0**-11 * np.cos(64 * values), 0)
+    return np.clip(exact * (1 + error), -1, 1).astype(np.float32)
+
+
+def _emulate_the_approximate_tanh():
+    """The interpreter runs no inline assembly."""
+
+    def create_inline_asm(builder, assembly, constraints, arguments, *_):
+        assert assembly == "tanh.approx.f32 $0, $1;"
+        [argument] = arguments
+        assert argument.data.dtype == np.float32
+        result = TensorHandle(approximate_tanh(argument.data), tl.float32)
+        return SimpleNamespace(get_result=lambda index: result)
+
+    InterpreterBuilder.create_inline_asm = create_inline_asm
 
 
 def _refuse_access_outside_tensors():
