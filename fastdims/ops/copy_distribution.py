@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import accumulator_type, custom_op
-from fastdims.ops.pointer_loss import largest_slope
+from fastdims.ops.pointer.arguments import largest_slope
 from fastdims.ops.pointer_topk import summed_attention
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
-from fastdims.ops.pointer_loss import check_pointer_arguments, draw_pointer, pointer_widths
+from fastdims.ops.pointer.arguments import check_pointer_arguments, draw_pointer, pointer_widths
 from fastdims.ops.products import project
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import launcher
-from fastdims_kernels.pointer_mixture import NEVER
+from fastdims_kernels.pointer.mixture import NEVER
 
 
 @launcher

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import launcher, sigmoid, tile_size
-from fastdims_kernels.pointer_mixture import FLOOR, NEVER, log_sigmoid, mix, summed_attention
+from fastdims_kernels.pointer.mixture import FLOOR, NEVER, log_sigmoid, mix, summed_attention
 
 
 def _sizes(logits: Tensor, source_ids: Tensor, output: Tensor) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import ALL_REGISTERS, dot_precision, launcher, load_tile, tile_size
-from fastdims_kernels.pointer_mixture import (
+from fastdims_kernels.pointer.mixture import (
     FLOOR,
     NEVER,
     load_ids,

@@ -5,8 +5,9 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from bench.baseline import pointer as textbook
-from fastdims.ops import coverage_loss, pointer_generator_loss, softmax_tiles
-from fastdims.ops.pointer_loss import IMPOSSIBLE_LOSS
+from fastdims.ops import coverage_loss, pointer_generator_loss
+from fastdims.ops.pointer import softmax_tiles
+from fastdims.ops.pointer.loss import IMPOSSIBLE_LOSS
 from tests.ops.pointer_inputs import in_float64, pointer_inputs, scattered
 from tests.oracle import assert_near, assert_same_function
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fastdims.nn.patching.fast_form import FastForm
 from fastdims.ops.additive_attention import additive_attention
 from fastdims.ops.masks import length_mask
-from fastdims.ops.pointer_loss import pointer_generator_loss
+from fastdims.ops.pointer.loss import pointer_generator_loss
 
 
 class _Projected(NamedTuple):

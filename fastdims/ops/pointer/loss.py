@@ -21,7 +21,13 @@ from torch.nn import functional as F
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
 from fastdims.ops.masks import length_mask
-from fastdims.ops.softmax_tiles import normalize, row_tiles, sum_softmax
+from fastdims.ops.pointer.arguments import (
+    check_pointer_arguments,
+    draw_pointer,
+    largest_slope,
+    pointer_widths,
+)
+from fastdims.ops.pointer.softmax_tiles import normalize, row_tiles, sum_softmax
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -81,50 +87,6 @@ def coverage_loss(attention: Tensor) -> Tensor:
     return attention.minimum(coverage).sum(2)
 
 
-def check_pointer_arguments(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    gate_logit: Tensor,
-    attention: Tensor,
-    source_ids: Tensor,
-) -> Arguments:
-    check = Arguments()
-    check.floating("hidden", hidden, "B T D")
-    check.floating("weight", weight, "V D")
-    check.floating("bias", bias, "V", any_precision=True)
-    check.floating("gate_logit", gate_logit, "B T", any_precision=True)
-    check.floating("attention", attention, "B T S", any_precision=True)
-    check.integer("source_ids", source_ids, "B S")
-    if weight.shape[0] == 0:
-        raise ValueError("weight must have a row for at least one word")
-    return check
-
-
-def pointer_widths(weight: Tensor, bias: Tensor | None) -> dict[str, int]:
-    return {"vocabulary": weight.shape[0], "hidden": weight.shape[1], "biased": bias is not None}
-
-
-def draw_pointer(
-    draw: Draw, *, rows: int, steps: int, vocabulary: int, hidden: int, biased: bool
-) -> dict[str, Any]:
-    """The pointer's arguments for a trial, from `pointer_widths`. Some source words are unknown."""
-    source = 100
-    return {
-        "hidden": draw.normal(rows, steps, hidden, scale=2.0),
-        "weight": draw.weight(vocabulary, hidden),
-        "bias": draw.normal(vocabulary) if biased else None,
-        "gate_logit": draw.normal(rows, steps),
-        "attention": draw.attention(rows, steps, source),
-        "source_ids": vocabulary + 10 - draw.ids(rows, source, below=min(vocabulary, 60)),
-    }
-
-
-def largest_slope(attention: Tensor) -> float:
-    """A cap on (1 - p) / P(y) that keeps the gradient of the attention finite in its type."""
-    return min(torch.finfo(attention.dtype).max, 1e30)
-
-
 def _allocate_forward(hidden: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     training, dtype = arguments[-2], accumulator_type(hidden)
     per_target = [hidden.new_empty(hidden.shape[:2], dtype=dtype) for _ in range(4)]
@@ -147,7 +109,7 @@ def _pointer_loss(
     """The loss, logsumexp(z), r, (1 - p) / P(y), and for training softmax(z) W. All are 0 where ignored."""
     outputs: Any = _allocate_forward(hidden, training, kernel)
     if kernel:
-        from fastdims_kernels import pointer_loss
+        from fastdims_kernels.pointer import loss as pointer_loss
 
         inputs = (hidden, weight, bias, gate_logit, attention, source_ids, target)
         pointer_loss.forward(*inputs, *outputs, ignore_index, IMPOSSIBLE_LOSS, largest_slope(attention))
@@ -215,7 +177,7 @@ def _pointer_loss_backward(
     inputs = (hidden, weight, bias, gate_logit, attention)
     gradients: Any = _allocate_backward(*inputs, row_gradient, word_gradient, kernel)
     if kernel:
-        from fastdims_kernels import pointer_loss_backward
+        from fastdims_kernels.pointer import loss_backward as pointer_loss_backward
 
         saved = (source_ids, target, normalizer, share, slope, expected)
         pointer_loss_backward.backward(*inputs[:4], *saved, d_loss, d_normalizer, *gradients, ignore_index)

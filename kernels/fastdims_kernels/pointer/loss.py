@@ -1,4 +1,4 @@
-"""The pointer-generator's loss, its vocabulary split across programs. See `fastdims.ops.pointer_loss`."""
+"""The pointer-generator's loss, its vocabulary split across programs. See `fastdims.ops.pointer.loss`."""
 
 import triton
 import triton.language as tl
@@ -11,8 +11,8 @@ from fastdims_kernels.common import (
     load_tile,
     store_tile,
 )
-from fastdims_kernels.pointer_mixture import FLOOR, NEVER, log_sigmoid, mix
-from fastdims_kernels.pointer_rows import choose_tiles, pack
+from fastdims_kernels.pointer.mixture import FLOOR, NEVER, log_sigmoid, mix
+from fastdims_kernels.pointer.rows import choose_tiles, pack
 
 _MOST_SPLITS = 64
 

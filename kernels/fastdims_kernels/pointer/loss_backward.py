@@ -12,8 +12,8 @@ from fastdims_kernels.common import (
     sigmoid,
     store_tile,
 )
-from fastdims_kernels.pointer_mixture import NEVER
-from fastdims_kernels.pointer_rows import choose_tiles, pack
+from fastdims_kernels.pointer.mixture import NEVER
+from fastdims_kernels.pointer.rows import choose_tiles, pack
 
 
 @launcher

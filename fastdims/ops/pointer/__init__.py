@@ -1,0 +1,1 @@
+"""The pointer-generator: its loss, its top k and its dense distribution."""
