@@ -108,7 +108,8 @@ class OpenClipTowers(Towers):
             raise not_clip
         self.reader = Reader(name, self.tokenizer.encode, english_only=True)
         self.text_limit = model.context_length - 2
-        self.image_side = max(model.visual.image_size)
+        size = model.visual.image_size
+        self.image_side = size if isinstance(size, int) else max(size)
 
     def pixels(self, frames: Sequence[Tensor]) -> Tensor:
         return torch.stack([self.transform(self.to_picture(frame.cpu())) for frame in frames])
