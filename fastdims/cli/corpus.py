@@ -24,8 +24,10 @@ def download(
     from fastdims.data.download import download
     from fastdims.data.fetch import Limits
 
-    limits = Limits(timeout, retries, int(max_megabytes * 2**20), allow_private)
-    done = download(data, out, limits, workers, options.column_names(column))
+    limits = Limits(
+        timeout=timeout, retries=retries, max_bytes=int(max_megabytes * 2**20), allow_private=allow_private
+    )
+    done = download(data, out, limits, workers=workers, columns=options.column_names(column))
     print(f"Wrote {done.rows:,} rows to {done.manifest}.")
     if done.dead:
         print(f"{done.dead:,} links are dead: see {done.dead_links}.")

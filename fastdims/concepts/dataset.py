@@ -9,38 +9,66 @@ from typing import Any
 
 from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.errors import InputError
-from fastdims.io.segments import Segment, fields, parse_records, segment_of, steps_of
-from fastdims.io.text import open_text, read_text
+from fastdims.io.records import fields
+from fastdims.io.segments import Segment, has_steps, segment_of, steps_of
+from fastdims.io.tables import JSON_SUFFIXES, TABLE_SUFFIXES, NoHeader, looks_like_json, read_values
+from fastdims.io.text import read_text
 from fastdims.io.transcripts import joined, read_subtitle_stream, read_transcript
 from fastdims.runtime.progress import log
 from fastdims.text.words import clean
 
 MAX_CONCEPTS = 200_000
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")
-_TRANSCRIPT_SUFFIXES = (".srt", ".vtt", ".ass", ".txt")
+_TRANSCRIPT_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa", ".sbv", ".ttml", ".dfxp", ".smi", ".txt")
+_NAMES_A_TRANSCRIPT = (*_TRANSCRIPT_SUFFIXES, *JSON_SUFFIXES, *TABLE_SUFFIXES, ".xml", ".sub", ".lrc")
+_CONCEPT_COLUMNS = ("concept", "concepts", "sentence", "text")
 _SUBSETS = {"train": "training", "val": "validation", "valid": "validation", "test": "testing"}
 
 
 @dataclass
 class Step:
+    """One segment of a video, and the sentence that describes it.
+
+    Attributes:
+        segment: Its start and end, in seconds.
+        sentence: What happens in it.
+        frames: Up to three images that stand in for the segment's middle frames.
+
+    Example:
+        >>> Step((12, 30), "chop the onions").frames
+        []
+    """
+
     segment: Segment
     sentence: str
     frames: list[Path] = field(default_factory=list)
-    """Up to three images that stand in for the segment's middle frames."""
 
 
 @dataclass
 class Video:
+    """An annotated video.
+
+    Attributes:
+        id: Its name in the dataset.
+        steps: Its steps, in order of time.
+        path: The video file, if there is one.
+        transcript: The text or its file. None takes the video's own subtitles, if any.
+        summary: The reference summary, if there is one.
+
+    Example:
+        >>> Video("soup", [Step((12, 30), "chop the onions")]).reference
+        'Chop the onions.'
+    """
+
     id: str
     steps: list[Step]
     path: Path | None = None
     transcript: str | Path | None = None
-    """The text or its file. None takes the video's own subtitles, if any."""
     summary: str | None = None
 
     @property
     def shown_steps(self) -> list[Step]:
-        """Those that there is something to look at for."""
+        """The steps that have images or a video file."""
         return [step for step in self.steps if step.frames or self.path]
 
     @property
@@ -49,13 +77,25 @@ class Video:
         return self.summary or as_prose(step.sentence for step in self.steps)
 
     def spoken(self) -> str:
+        """Reads what is said in the video. It is "" if there is no transcript."""
         if isinstance(self.transcript, Path):
             return joined(read_transcript(self.transcript))
         return self.transcript or (joined(read_subtitle_stream(self.path)) if self.path else "")
 
 
 def as_prose(sentences: Iterable[str]) -> str:
-    """Each once, with a capital and a full stop."""
+    """Joins sentences into a paragraph.
+
+    Args:
+        sentences: Sentences that are not empty.
+
+    Returns:
+        Each sentence once, with a capital and a full stop.
+
+    Example:
+        >>> as_prose(["chop", "fry", "chop"])
+        'Chop. Fry.'
+    """
     closed = (text if text[-1] in ".!?。！？" else text + "." for text in dict.fromkeys(sentences))
     return " ".join(text[0].upper() + text[1:] for text in closed)
 
@@ -63,20 +103,31 @@ def as_prose(sentences: Iterable[str]) -> str:
 def read_dataset(
     path: Path | str, subset: str | None = None, folder: Path | str | None = None
 ) -> list[Video]:
-    """The videos of a subset; a row that names none is in every subset.
+    """Reads annotated videos.
 
-    A row with no `video` or `transcript` takes the file named after its id from `folder` or any below it.
+    Args:
+        path: YouCook2's annotation file, or JSON with a row for each video.
+        subset: Such as "training". A row that names no subset is in every one.
+        folder: A row with no `video` or `transcript` takes the file named after its id from here or below.
+
+    Returns:
+        The subset's videos, in the file's order.
+
+    Example:
+        >>> videos = read_dataset("annotations.json", "training", "videos/")  # doctest: +SKIP
     """
     path = Path(path)
-    with open_text(path) as file:
-        records = parse_records(file.read(), path)
+    try:
+        records = read_values(path, has_steps)
+    except NoHeader:
+        raise InputError(f"{path}: not JSON with the steps or annotations of each video") from None
     files = _files_by_id(Path(folder)) if folder else {}
     videos, others = [], set()
-    for where, record in records.items():
-        record = fields(record, where)
-        own = _subset(record.get("subset"))
-        if subset and own and own != _subset(subset):
-            others.add(own)
+    for where, value in records.items():
+        record = fields(value, where)
+        its_subset = _subset(record.get("subset"))
+        if subset and its_subset and its_subset != _subset(subset):
+            others.add(its_subset)
         else:
             videos.append(_video(record, where, path.parent, files))
     if not videos:
@@ -93,12 +144,26 @@ def read_dataset(
 
 
 def read_concepts(path: Path | str) -> list[str]:
-    """One concept a line, with or without a bullet or number, or a JSON list of them."""
-    if Path(path).suffix.lower() in (".csv", ".tsv"):
-        raise InputError(f"{path}: is a table; save its concepts as a .txt file, one a line")
+    """Reads a list of concepts.
+
+    Args:
+        path: One concept a line, with or without a bullet or number; a JSON list; or a table with a
+            `concept` column.
+
+    Returns:
+        Each concept once, in the file's order.
+
+    Example:
+        >>> read_concepts("concepts.txt")  # doctest: +SKIP
+        ['chop the onions', 'fry them']
+    """
     text = read_text(path)
-    if Path(path).suffix.lower() in (".json", ".jsonl"):
-        lines = [_text(item, where, "a concept") for where, item in parse_records(text, path).items()]
+    if Path(path).suffix.lower() in (*JSON_SUFFIXES, *TABLE_SUFFIXES) or looks_like_json(text.lstrip()):
+        try:
+            rows = read_values(path, lambda names: any(name in names for name in _CONCEPT_COLUMNS))
+        except NoHeader:
+            raise InputError(f"{path}: no column is called concept; or save one a line as .txt") from None
+        lines = [concept for where, row in rows.items() for concept in _concepts_in(row, where)]
     else:
         lines = [re.sub(r"^\s*([-*•]|\d+[.)])\s+", "", line) for line in text.splitlines()]
     concepts = list(dict.fromkeys(filter(None, (" ".join(clean(line).split()) for line in lines))))
@@ -107,8 +172,15 @@ def read_concepts(path: Path | str) -> list[str]:
     return concepts
 
 
+def _concepts_in(row: Any, where: str) -> list[str]:
+    if isinstance(row, dict):
+        cells = fields(row, where)
+        row = next((cells[name] for name in _CONCEPT_COLUMNS if name in cells), row)
+    return [_text(concept, where, "a concept") for concept in (row if isinstance(row, list) else [row])]
+
+
 def _video(record: dict[str, Any], where: str, base: Path, files: dict[str, list[Path]]) -> Video:
-    steps = [_step(step, f"{where}, step {n}", base) for n, step in enumerate(steps_of(record, where), 1)]
+    steps = [_step(step, step_where, base) for step_where, step in steps_of(record, where).items()]
     if not steps:
         raise InputError(f"{where}: has no steps or annotations")
     path = _file(record["video"], where, base) if record.get("video") else None
@@ -116,18 +188,21 @@ def _video(record: dict[str, Any], where: str, base: Path, files: dict[str, list
     transcript = record.get("transcript")
     if isinstance(transcript, list):
         transcript = " ".join(_text(line, where, "transcript") for line in transcript if line)
-    elif transcript and _text(transcript, where, "transcript").lower().endswith(_TRANSCRIPT_SUFFIXES):
+    elif transcript and _text(transcript, where, "transcript").lower().endswith(_NAMES_A_TRANSCRIPT):
         transcript = _file(transcript, where, base)
 
     def found(suffixes: tuple[str, ...]) -> Path | None:
-        return next(
-            (f for suffix in suffixes for f in files.get(name, []) if f.suffix.lower() == suffix), None
-        )
+        by_suffix = {file.suffix.lower(): file for file in reversed(files.get(name, []))}
+        return next((by_suffix[suffix] for suffix in suffixes if suffix in by_suffix), None)
 
     summary = _text(record["summary"], where, "summary") if record.get("summary") else None
     steps.sort(key=lambda step: step.segment)
     return Video(
-        name, steps, path or found(_VIDEO_SUFFIXES), transcript or found(_TRANSCRIPT_SUFFIXES), summary
+        id=name,
+        steps=steps,
+        path=path or found(_VIDEO_SUFFIXES),
+        transcript=transcript or found(_TRANSCRIPT_SUFFIXES),
+        summary=summary,
     )
 
 

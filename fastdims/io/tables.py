@@ -1,51 +1,123 @@
-"""Streams the records of JSON Lines, a JSON array, CSV or TSV."""
+"""The one reader of tables and JSON: manifests, concept data, segments and timed transcripts."""
 
 import csv
-import json
 import re
 from collections import deque
-from collections.abc import Collection, Iterator
-from functools import lru_cache
-from itertools import chain, count, islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any, TextIO
+from typing import NamedTuple, TextIO
 
 from fastdims.errors import InputError
-from fastdims.io.text import open_text
+from fastdims.io.json_records import array_records, document_records, line_records
+from fastdims.io.records import MAX_RECORD, IsRow, Record, column_name
+from fastdims.io.text import MAX_TABLE_BYTES, open_text
 
-MAX_RECORD = 2**24
-"""In characters."""
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv")
 
-Records = Iterator[tuple[int, dict[str, Any] | str]]
-"""Each row's number, and its values by `column_name` or why it cannot be read."""
-
-_BETWEEN_RECORDS = re.compile(r"[\s,]*")
-_DECODER = json.JSONDecoder(strict=False)
-
-
-@lru_cache(256)
-def column_name(header: str) -> str:
-    return re.sub(r"[\s_-]+", "_", header.strip().lower())
+_TOP_LINES = 50
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*\{")
+_JSON_START = re.compile(r'\{\s*["}]|\[\s*(?:["{\]]|\[\s*[-\d"]|-?[\d.]+\s*,)')
 
 
-def read_records(path: Path, wanted: Collection[str]) -> Records:
-    """A table's header is its first row with one of the `wanted` columns.
+class NoHeader(InputError):
+    """A file is not JSON, and no line near its top names the wanted columns."""
 
-    Rows are numbered as an editor shows them: by line, by spreadsheet row, or by place in the array.
+
+class _Header(NamedTuple):
+    number: int
+    delimiter: str
+    names: list[str]
+
+
+def read_records(path: Path | str, is_row: IsRow) -> Iterator[Record]:
+    """Streams the rows of JSON, JSON Lines, or a table parted by commas, semicolons, tabs or bars.
+
+    The content tells the format. Blank rows, a title above the header and a repeated header are left out.
+
+    Args:
+        path: The file.
+        is_row: Knows the wanted columns by their `column_name`. It finds a table's header, and the rows
+            inside JSON such as `{"user": ..., "posts": [...]}`.
+
+    Returns:
+        The records in order. A bad row is a record with a `problem`; a bad file raises `InputError`.
+
+    Example:
+        >>> list(read_records("news.csv", lambda names: "title" in names))  # doctest: +SKIP
+        [Record(number=2, value={'Title': 'Rain'}, problem='')]
     """
-    # Bytes that do not decode cost only their row: see `manifest`.
-    with open_text(path, errors="surrogateescape") as file:
-        try:
-            start = file.read(4096).lstrip()
-            file.seek(0)
-            if re.match(r"\[\s*[{\]]|\{ *\n", start):
-                yield from _json_stream(path, file)
-            elif start.startswith("{") or path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
-                yield from _json_lines(_lines(path, file))
-            else:
-                yield from _table(path, _lines(path, file), wanted)
-        except UnicodeError:
-            raise InputError(f"{path}: not all of it is {file.encoding} text; save it as UTF-8") from None
+    path = Path(path)
+    # Bytes that do not decode cost only their row.
+    with open_text(path, MAX_TABLE_BYTES, errors="surrogateescape") as file:
+        start = file.read(2**16).lstrip()
+        file.seek(0)
+        if _ARRAY_OF_OBJECTS.match(start):
+            yield from array_records(path, file)
+        elif not (looks_like_json(start) or path.suffix.lower() in JSON_SUFFIXES):
+            yield from _table_records(path, _lines(path, file), is_row)
+        elif _is_json_lines(file):
+            yield from line_records(_lines(path, file))
+        else:
+            yield from document_records(path, file.read(), is_row)
+
+
+def read_values(path: Path | str, is_row: IsRow) -> dict[str, object]:
+    """Reads every row as `read_records` does, for files in which one bad row is an error.
+
+    Args:
+        path: The file.
+        is_row: As for `read_records`.
+
+    Returns:
+        Each row's value, by where it stands.
+
+    Example:
+        >>> read_values("cuts.json", lambda names: "start" in names)  # doctest: +SKIP
+        {'cuts.json, row 1': [0, 12]}
+    """
+    values = {}
+    for record in read_records(path, is_row):
+        where = f"{path}, row {record.number}"
+        if record.problem:
+            raise InputError(f"{where}: {record.problem}")
+        values[where] = record.value
+    return values
+
+
+def looks_like_json(text: str) -> bool:
+    """Tells JSON from prose that opens with a bracket.
+
+    Args:
+        text: A file's text, or its start, with no white space before it.
+
+    Returns:
+        Whether it opens as a JSON object or array does.
+
+    Example:
+        >>> looks_like_json('{"text": "Hello"}'), looks_like_json("[Music] Hello")
+        (True, False)
+    """
+    return bool(_JSON_START.match(text))
+
+
+def split_cells(line: str, delimiter: str) -> list[str]:
+    """Splits one line of a table.
+
+    Args:
+        line: The line, in which cells may be quoted.
+        delimiter: The character between cells.
+
+    Returns:
+        The cells, without quotes or outer white space.
+
+    Example:
+        >>> split_cells('1, "a, b"', ",")
+        ['1', 'a, b']
+    """
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -55,102 +127,83 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield line
 
 
-def _record(value: Any) -> dict[str, Any] | str:
-    if not isinstance(value, dict):
-        return "not a JSON object"
-    return {column_name(name): cell for name, cell in value.items()}
+def _is_json_lines(file: TextIO) -> bool:
+    """Whether the first line, or else the second, is a whole value with another line beside it."""
+    lines = list(islice(filter(str.strip, iter(lambda: file.readline(MAX_RECORD), "")), 2))
+    file.seek(0)
+    if len(lines) < 2 or lines[0].lstrip().startswith("[") or lines[0].rstrip().endswith(("[", "{")):
+        return False
+    return any(isinstance(record.value, dict) for record in line_records(lines))
 
 
-def _json_lines(lines: Iterator[str]) -> Records:
-    for number, line in enumerate(lines, 1):
-        if line := line.strip().lstrip("\ufeff").removesuffix(","):
-            try:
-                yield number, _record(_DECODER.decode(line))
-            except (ValueError, RecursionError) as error:
-                yield number, f"not valid JSON ({getattr(error, 'msg', error)})"
+def _table_records(path: Path, lines: Iterator[str], is_row: IsRow) -> Iterator[Record]:
+    top = list(islice(lines, _TOP_LINES))
+    if not any(map(str.strip, top)) and not any(map(str.strip, lines)):
+        return
+    header = _find_header(path, top, is_row)
+    names, spelled = header.names, [column_name(name) for name in header.names]
+    rows = _rows(chain(top[header.number :], lines), header)
+    first_rows = list(islice(rows, _TOP_LINES))
+    # Some programs end every row but the header with a delimiter. In one row alone, it shows a split cell.
+    widths = [len(cells) for cells in first_rows if cells and any(cells)]
+    width = max(len(names), min(widths)) if len(widths) > 1 else len(names)
+    for number, cells in enumerate(chain(first_rows, rows), header.number + 1):
+        if cells is None:
+            yield Record(number, None, "a quotation mark is out of place or never closed")
+        elif not any(map(str.strip, cells)):
+            continue
+        elif len(cells) > width or any(map(str.strip, cells[len(names) :])):
+            problem = f"too many cells, {len(cells)} under {len(names)} columns"
+            yield Record(number, None, f"{problem}; quote any text that holds {header.delimiter!r}")
+        elif not all(column_name(cell[:100]) == name for cell, name in zip(cells, spelled, strict=False)):
+            yield Record(number, dict(zip(names, cells, strict=False)))
 
 
-def _json_stream(path: Path, file: TextIO) -> Records:
-    """An array, or indented objects one after another, without holding the file in memory."""
-    text = file.read(2**16).lstrip()
-    in_array = text.startswith("[")
-    at = int(in_array)
-    for number in count(1):
-        while True:
-            at = _BETWEEN_RECORDS.match(text, at).end()  # type: ignore[union-attr]
-            if in_array and text.startswith("]", at):
-                if (text[at + 1 :] + file.read(2**16)).strip():
-                    raise InputError(f"{path}, row {number}: more follows the end of the array")
-                return
-            try:
-                value, at = _DECODER.raw_decode(text, at)
-                break
-            except (ValueError, RecursionError) as error:
-                text, at = text[at:], 0
-                more = file.read(max(2**16, len(text)))
-                if not (text or more or in_array):
-                    return
-                if not more or len(text) > MAX_RECORD:
-                    cause = getattr(error, "msg", error) if text else "the array is cut short"
-                    raise InputError(f"{path}, row {number}: not valid JSON ({cause})") from None
-                text += more
-        yield number, _record(value)
-
-
-def _table(path: Path, lines: Iterator[str], wanted: Collection[str]) -> Records:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    top = list(islice(lines, 50))
-    headers = [
-        (number, delimiter, names)
+def _find_header(path: Path, top: list[str], is_row: IsRow) -> _Header:
+    candidates = (
+        _Header(number, delimiter, split_cells(line.lstrip("\ufeff"), delimiter))
         for number, line in enumerate(top, 1)
         for delimiter in ",\t;|"
-        for names in [[column_name(cell) for cell in _cells(line, delimiter)]]
-        if any(name in wanted for name in names)
-    ]
+    )
+    headers = [header for header in candidates if is_row([column_name(name[:100]) for name in header.names])]
     if not headers:
-        if not any(line.strip() for line in top):
-            return
-        raise InputError(
-            f"{path}: no column is called {' or '.join(wanted)}; name it with --column content=NAME"
-        )
+        raise NoHeader(f"{path}: no header names the wanted columns")
     # A title above the header may be the one word "Text".
-    number, delimiter, names = next((h for h in headers if sum(map(bool, h[2])) > 1), headers[0])
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path}, row {number}: two columns are called {twice[0]}")
-    for row, cells in enumerate(_rows(chain(top[number:], lines), delimiter), number + 1):
-        if cells is None:
-            yield row, "a quotation mark is out of place or never closed"
-        elif any(cell.strip() for cell in cells[len(names) :]):
-            yield (
-                row,
-                f"{len(cells)} cells under {len(names)} columns; quote any text that holds {delimiter!r}",
-            )
-        elif any(cell.strip() for cell in cells) and [column_name(cell[:100]) for cell in cells] != names:
-            yield row, dict(zip(names, cells, strict=False))
+    header = next((header for header in headers if sum(map(bool, header.names)) > 1), headers[0])
+    seen = set()
+    for name in filter(None, map(column_name, header.names)):
+        if name in seen:
+            raise InputError(f"{path}, row {header.number}: two columns are called {name}")
+        seen.add(name)
+    return header
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _rows(lines: Iterator[str], delimiter: str) -> Iterator[list[str] | None]:
-    """As csv.reader, but a stray quotation mark cannot swallow the rows after it."""
-    again: deque[str] = deque()
+def _rows(lines: Iterator[str], header: _Header) -> Iterator[list[str] | None]:
+    """As csv.reader, but a stray quotation mark cannot swallow the rows after it. Its own row is None."""
+    is_tsv = header.delimiter == "\t"
+    put_back: deque[str] = deque()
     taken: list[str] = []
 
     def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
+        while line := put_back.popleft() if put_back else next(lines, ""):
             taken.append(line)
             yield line
 
     while True:
         try:
-            for cells in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            for cells in csv.reader(feed(), delimiter=header.delimiter, skipinitialspace=True, strict=True):
+                if is_tsv and len(taken) > 1 and _are_whole_tsv_rows(taken, len(header.names)):
+                    raise csv.Error("the quotation marks belong to the text of different rows")
                 taken.clear()
                 yield cells
             return
         except csv.Error:
             # Plain TSV has no quoting, so there the mark is part of the text.
-            yield taken[0].rstrip("\n").split("\t") if delimiter == "\t" else None
-            again.extendleft(reversed(taken[1:]))
+            yield taken[0].rstrip("\n").split("\t") if is_tsv else None
+            put_back.extendleft(reversed(taken[1:]))
             taken.clear()
+
+
+def _are_whole_tsv_rows(lines: list[str], columns: int) -> bool:
+    """The lines of one quoted cell have no tabs, except to indent a paragraph."""
+    return all(line.count("\t") >= columns - 1 and "\t" in line.lstrip() for line in lines if line.strip())

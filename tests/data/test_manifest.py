@@ -30,6 +30,12 @@ FORMS = {
     "array.json": json.dumps(ROWS, ensure_ascii=False),
     "indented.json": json.dumps(ROWS, ensure_ascii=False, indent=2),
     "objects.json": "\n".join(json.dumps(row, ensure_ascii=False, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"tags": ["news"], "data": ROWS}, ensure_ascii=False),
+    "columns.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "pandas.json": json.dumps({name: {n: row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "data": [list(row.values()) for row in ROWS]}),
+    "by_id.json": json.dumps({row["id"]: row for row in ROWS}, indent=1),
+    "trailing.csv": "id,content,title\n" + table(end=",\n").partition("\n")[2],
     "plain.csv": table(),
     "excel.csv": "sep=;\r\n" + table(";", end="\r\n") + ";;\r\n\r\n",
     "tabs.tsv": table("\t"),
@@ -129,9 +135,86 @@ def test_article_files(tmp_path, encoding):
     assert read_article(tmp_path / "a.txt") == read_article(tmp_path / "a.json") == ROWS[0]["content"]
 
 
-def test_a_long_plain_start_or_one_stray_byte_does_not_garble_the_rest(tmp_path):
-    plain = json.dumps({"content": "the plain words of an article " * 40_000}) + "\n"
-    assert read(tmp_path, "a.jsonl", plain + LINES)[-1].content == ROWS[-1]["content"]
-    bad, *rest = read(tmp_path, "b.jsonl", b'{"content": "\xff"}\n' + 20 * LINES.encode())
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_long_plain_start_does_not_garble_the_rest(tmp_path, encoding):
+    plain = json.dumps({"content": "the plain words of an article " * 20_000}) + "\n"
+    assert read(tmp_path, "a.jsonl", 3 * plain + LINES, encoding)[-1].content == ROWS[-1]["content"]
+
+
+def test_a_character_that_was_cut_short_costs_only_its_row(tmp_path):
+    *good, bad = read(tmp_path, "a.csv", (table() + "c,特区政府").encode()[:-1])
+    assert [row.content for row in good] == [row["content"] for row in ROWS]
     assert "another encoding" in bad.cause
-    assert [row.content for row in rest] == 20 * [row["content"] for row in ROWS]
+
+
+def test_an_array_as_python_writes_it(tmp_path):
+    """NaN, large numbers and half an emoji are not strict JSON, or not what every parser takes."""
+    rows = [{"id": 2**70 + n, "content": 'x": NaN, y', "title": float("nan")} for n in range(3000)]
+    *read_rows, last = read(tmp_path, "a.json", json.dumps([*rows, {"content": "Wow \ud83d"}]))
+    assert [(row.id, row.content, row.title) for row in read_rows] == [
+        (str(row["id"]), row["content"], "") for row in rows
+    ]
+    assert last.content.startswith("Wow")
+
+
+def test_quotes_in_different_rows_of_a_tsv_do_not_join_them(tmp_path):
+    contents = ['"We will win, the coach said', "Second.", "Third.", 'The screen measures 27"', "Fifth."]
+    text = "id\ttitle\tcontent\n" + "".join(f"{n}\tT\t{content}\n" for n, content in enumerate(contents))
+    assert [row.content for row in read(tmp_path, "a.tsv", text)] == contents
+    [row] = read(tmp_path, "b.tsv", 'title\tcontent\nT\t"One.\n\tTwo."\n')
+    assert row.content == "One.\n\tTwo."
+
+
+@pytest.mark.parametrize("others", ["", "T,Text,\n"])
+def test_a_split_cell_is_named_even_if_the_last_cell_is_empty(tmp_path, others):
+    bad, *_ = read(tmp_path, "a.csv", f"title,content,source\nPrices rise, bank says,The text,\n{others}")
+    assert bad.number == 2 and "too many cells" in bad.cause
+
+
+def test_a_cell_may_name_the_file_of_its_article(tmp_path):
+    (tmp_path / "my story.txt").write_text("The mayor opened the bridge.\n")
+    found, missing = read(tmp_path, "a.csv", "id,article\n1,my story.txt\n2,other.txt\n")
+    assert found.content == "The mayor opened the bridge."
+    assert "name of a file, other.txt" in missing.cause
+
+
+def test_one_list_alone_is_ambiguous(tmp_path):
+    with pytest.raises(InputError, match="paragraphs, or articles"):
+        read(tmp_path, "a.json", '{"content": ["One.", "Two."]}')
+    [row] = read(tmp_path, "a.json", '{"content": ["One.", "Two."], "title": "T"}')
+    assert row.content == "One.\nTwo."
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "message"),
+    [
+        ("video_file,cover_index", "a.mp4,3", "--column video=video_file"),
+        ("source,cover", "a.MOV,a.jpg", "--column video=source"),
+        ("frame_list,cover_index", "a.jpg|b.jpg,1", "--column frames=frame_list"),
+        ("video,cover_index", ",3", "no row has a video"),
+    ],
+)
+def test_covers_with_no_video_column_are_refused(tmp_path, columns, cells, message):
+    text = f"content,{columns}\nText,{cells}\n"
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, "a.csv", text)
+    assert read(tmp_path, "a.csv", text, need_media=False) == [Row(2, "1", "Text", frames=[])]
+
+
+def test_a_row_with_a_cover_and_no_video_may_stand_beside_others(tmp_path):
+    rows = read(tmp_path, "a.csv", "content,video,cover_index\nOne,,3\nTwo,a.mp4,3\n")
+    assert [row.cover_index for row in rows] == [-1, 3]
+
+
+def test_a_title_that_is_already_cut_gives_the_uncut_target(tmp_path):
+    [row] = read(tmp_path, "a.csv", "content,title\n香港失业率升至新高。,香港 失业率 创 新高\n")
+    assert row.title == ROWS[0]["title"]
+
+
+def test_the_files_of_the_vmsmo_crawler(tmp_path):
+    post = {"id": "A", "video_url": "无", "image_url": "无", "publish_tool": "无"}
+    posts = [post | {"content": "【#大雨#来袭】全市中小学停课。"}, post | {"content": "早安。"}]
+    text = json.dumps({"user": {"id": "1", "nickname": "新闻"}, "weibo": posts}, ensure_ascii=False)
+    titled, untitled = read(tmp_path, "a.json", text, need_title=True)
+    assert titled == Row(1, "A", "全市中小学停课。", "大雨来袭", frames=[])
+    assert untitled.cause == "the title is empty"

@@ -1,0 +1,39 @@
+"""Opens media files in the formats that fastdims reads, and in no others. This needs no torch."""
+
+from pathlib import Path
+
+import av
+from av.container import InputContainer
+
+IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+"""As Pillow names them."""
+
+# Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw
+# a text file as a video. The audio formats are here so that an error can say what the file is.
+_CONTAINER_FORMATS = (
+    "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,"
+    "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac"
+)
+_OPTIONS = {
+    "protocol_whitelist": "file",
+    "format_whitelist": _CONTAINER_FORMATS,
+    "codec_whitelist": "none",  # or merely opening a file decodes some frames of every stream
+}
+# PyAV 18 fails on a title that is not UTF-8. Later releases don't, and lack the option.
+_LENIENT = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
+
+
+def open_container(path: Path | str) -> InputContainer:
+    """Opens a local video or audio file, which cannot lead FFmpeg to any other file or address.
+
+    Args:
+        path: The file.
+
+    Returns:
+        The open container. A file that is not in one of the formats raises `av.FFmpegError`.
+
+    Example:
+        >>> with open_container("talk.mkv") as container:  # doctest: +SKIP
+        ...     tracks = container.streams.subtitles
+    """
+    return av.open(f"file:{path}", container_options=_OPTIONS, **_LENIENT)  # type: ignore[call-overload]
