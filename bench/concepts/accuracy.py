@@ -7,14 +7,15 @@ from functools import cache
 import numpy as np
 import torch
 
-from bench.concepts.common import cached, cached_pairs, parser, print_table, shown_videos
+from bench.concepts.common import cached, cached_pairs, parser, shown_videos
 from fastdims.backbones.image_text import ImageTextModel
+from fastdims.cli.report import table
 from fastdims.concepts import ConceptConfig
-from fastdims.concepts.config import PLAIN
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Examples, Pairs, take
 from fastdims.concepts.training import fit_matcher, tune_encoder
 from fastdims.runtime.device import pick_device
+from fastdims.settings.concepts import PLAIN
 
 untuned = cache(ImageTextModel)
 
@@ -47,8 +48,10 @@ def rows_of(pairs, rows):
 
 def accuracy(training, scored, config):
     device = pick_device()
-    matcher = fit_matcher(training, config, device)
-    return top_accuracy(*(matcher.embed(side, device) for side in scored[:2]), scored.target)
+    matcher, _ = fit_matcher(training, config, device)
+    segments = matcher.embed_segments(scored.segments, device)
+    sentences = matcher.embed_sentences(scored.sentences, device)
+    return top_accuracy(matcher.scores(segments, sentences), scored.target)
 
 
 def measure(options, config, samples=None):
@@ -88,9 +91,12 @@ def poolings(options):
         base = ConceptConfig(paper.encoder, **PLAIN) if residual else paper
         configs = (replace(base, pooling=pooling, tune_epochs=epochs) for epochs in (0, 1))
         rows.append(
-            [pooling + " (residual)" * residual, *(cell for c in configs for cell in measure(options, c))]
+            [
+                f"{pooling} (residual)" if residual else pooling,
+                *(cell for c in configs for cell in measure(options, c)),
+            ]
         )
-    print_table(["Pooling", "Frozen, top-1", "top-3", "Tuned, top-1", "top-3"], rows)
+    return table(["Pooling", "Frozen, top-1", "top-3", "Tuned, top-1", "top-3"], rows)
 
 
 def samples(options):
@@ -100,16 +106,16 @@ def samples(options):
             configs = (
                 ConceptConfig.paper(batches=b, clusters=size, batch_size=size) for b in ("frames", "random")
             )
-            (k_means, random) = (measure(options, config, count) for config in configs)
-            rows.append([f"{count or 'all'} ({size})", k_means[0], random[0], k_means[1], random[1]])
-    print_table(["Samples (clusters)", "Top-1, k-means", "random", "Top-3, k-means", "random"], rows)
+            top1, top3 = zip(*(measure(options, config, count) for config in configs), strict=True)
+            rows.append([f"{count or 'all'} ({size})", *top1, *top3])
+    return table(["Samples (clusters)", "Top-1, k-means", "random", "Top-3, k-means", "random"], rows)
 
 
 def batches(options):
     rows = [
         [kind, *measure(options, ConceptConfig.paper(batches=kind))] for kind in ("frames", "text", "random")
     ]
-    print_table(["Batches", "Top-1", "Top-3"], rows)
+    return table(["Batches", "Top-1", "Top-3"], rows)
 
 
 def default(options):
@@ -122,14 +128,14 @@ def default(options):
         "The residual resampler alone": ConceptConfig(**PLAIN),
     }
     rows = [[name, *measure(options, config)] for name, config in configs.items()]
-    print_table(["SigLIP", "Top-1", "Top-3"], rows)
+    return table(["SigLIP", "Top-1", "Top-3"], rows)
 
 
 if __name__ == "__main__":
-    tables = {table.__name__: table for table in (poolings, samples, batches, default)}
+    tables = {make.__name__: make for make in (poolings, samples, batches, default)}
     arguments = parser(__doc__)
     arguments.add_argument("tables", nargs="+", choices=tables)
     arguments.add_argument("--seeds", type=int, default=3)
     chosen = arguments.parse_args()
     for name in chosen.tables:
-        tables[name](chosen)
+        print(tables[name](chosen), end="\n\n")

@@ -28,7 +28,7 @@ def shown_videos(options, subset):
 
 
 def cached_pairs(options, name, subset, views, load_encoder):
-    path = _path(options, f"{name} {subset}" + " views" * views, ".safetensors")
+    path = _path(options, f"{name} {subset} views" if views else f"{name} {subset}", ".safetensors")
     if not path.exists():
         encoder = load_encoder()
         pairs = Examples(shown_videos(options, subset), encoder).encode(encoder, views)
@@ -47,12 +47,6 @@ def cached(options, name, compute):
     if not path.exists():
         write_json(path, compute())
     return json.loads(path.read_bytes())
-
-
-def print_table(header, rows):
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |")
-    print()
 
 
 def _path(options, name, suffix):

@@ -6,13 +6,15 @@ from pathlib import Path
 import torch
 
 from bench.concepts.accuracy import features, rows_of, untuned
-from bench.concepts.common import cached, parser, print_table, shown_videos
-from fastdims.concepts import ConceptConfig, ConceptModel, fine_tune
+from bench.concepts.common import cached, parser, shown_videos
+from fastdims.cli.concepts import rouge_table
+from fastdims.concepts import ConceptConfig, fine_tune
 from fastdims.concepts.evaluation import condition_prompts, rouge_report
-from fastdims.concepts.training import fit_matcher
-from fastdims.settings import DEFAULT_SUMMARIZER
-from fastdims.training.metrics import ROUGE_TYPES
-from fastdims.writers.pretrained import Decoding, TextSummarizer
+from fastdims.concepts.features import distinct_sentences
+from fastdims.concepts.model import SegmentEmbeddings
+from fastdims.concepts.training import fit_model
+from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
+from fastdims.writers.pretrained import TextSummarizer
 
 HELD_OUT = 100
 CHUNK = 50
@@ -23,18 +25,16 @@ def concept_model(options):
     config = ConceptConfig()
     pairs, scored_pairs = features(options, config)
     videos, scored = shown_videos(options, "training"), shown_videos(options, "validation")
-    sentences = list(dict.fromkeys(step.sentence for video in videos for step in video.shown_steps))
+    sentences, _ = distinct_sentences(videos)
     if options.held_out:
         held = torch.arange(len(pairs.target)) < sum(len(video.shown_steps) for video in videos[:HELD_OUT])
-        sentences = [sentences[place] for place in pairs.target[~held].unique().tolist()]
+        sentences = [sentences[index] for index in pairs.target[~held].unique().tolist()]
         pairs, scored_pairs = rows_of(pairs, ~held), rows_of(pairs, held)
         videos, scored = videos[HELD_OUT:], videos[:HELD_OUT]
     encoder = untuned(config.encoder)
-    model = ConceptModel(config, encoder, fit_matcher(pairs, config, encoder.device))
-    model.set_concepts(sentences, pairs.sentences)
-    model.trained_on = [video.id for video in videos]
-    model.remember(videos, model.embed(pairs.segments))
-    model.remember(scored, model.embed(scored_pairs.segments))
+    model = fit_model(videos, sentences, pairs, config, encoder)
+    learned = model.matcher.embed_segments(scored_pairs.segments, encoder.device)
+    model.remember(scored, SegmentEmbeddings.of(scored_pairs.segments, learned))
     return model, videos, [video for video in scored if video.transcript]
 
 
@@ -62,12 +62,7 @@ def main(options):
     written = {condition: summaries(options, summarizer, texts, own) for condition, own in prompts.items()}
     written["predicted, with no summariser"] = prompts["predicted"]
     report = rouge_report([video.reference for video in scored], written)
-
-    def cell(scores):
-        return " / ".join(f"{100 * value:.1f}" for value in scores.values())
-
-    rows = [[condition, *(cell(report[condition][kind]) for kind in ROUGE_TYPES)] for condition in written]
-    print_table(["Concepts", "ROUGE-1 P / R / F1", "ROUGE-2", "ROUGE-L"], rows)
+    print(rouge_table({condition: report[condition] for condition in written}))
     too_long = sum(summarizer.reader.count(text) > summarizer.limit for text in texts)
     print(f"{report['videos']} videos, {too_long} longer than the encoder; {len(model.concepts)} concepts")
     print({key: value for key, value in report.items() if key.startswith("gain")})

@@ -1,20 +1,25 @@
 """The commands of the second paper: summaries from a transcript and the concepts seen in the video."""
 
-import json
-import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option, Typer
 
 from fastdims.cli import options
-from fastdims.cli.summarize import print_result
+from fastdims.cli.report import print_report, table, with_interval
+from fastdims.cli.summarize import deliver, print_result
 from fastdims.errors import InputError
 from fastdims.runtime.progress import log
-from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER
+from fastdims.settings import (
+    DEFAULT_IMAGE_TEXT_MODEL,
+    DEFAULT_SUMMARIZER,
+    ConceptConfig,
+    ConceptSummarySettings,
+)
 
 if TYPE_CHECKING:
-    from fastdims.concepts import ConceptSummarizer
+    from fastdims.concepts import ConceptModel, ConceptSummarizer
 
 app = Typer(
     help="Summarise a video from its transcript and the concepts seen in it.",
@@ -31,8 +36,8 @@ Encoder = Annotated[
 Summarizer = Annotated[
     str | None, Option(help=f"The default is the model's own, or else {DEFAULT_SUMMARIZER}.")
 ]
-Top = Annotated[int | None, Option(min=1, max=20, help="Concepts a segment; the default is 1 to 3.")]
-Beams = Annotated[int | None, Option(min=1, max=32, help="The default is the summariser's own.")]
+Top = Annotated[int | None, Option(help="The most concepts a segment; the default is 1 to 3.")]
+Beams = Annotated[int | None, Option(help="The default is the summariser's own.")]
 
 
 @app.command()
@@ -53,41 +58,43 @@ def train(
     fine_tune: Annotated[str | None, Option(metavar="SUMMARIZER", help="Also fine-tune this one.")] = None,
     fine_tune_epochs: Annotated[int, Option(min=1)] = 1,
     seed: int | None = None,
+    config: options.Config = None,
+    setting: options.Set = None,
     device: options.Device = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Learn to name what a segment shows, and optionally fine-tune a summariser."""
+    changes = options.changes(
+        config,
+        setting,
+        ConceptConfig,
+        encoder=encoder,
+        pooling=pooling,
+        batches=batches,
+        clusters=clusters,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        epochs=epochs,
+        tune_epochs=tune_epochs,
+        seed=seed,
+    )
+    settings = ConceptConfig.preset(preset).change(changes)
     from fastdims import concepts
-    from fastdims.concepts.summarizer import SUMMARIZER_FOLDER
-    from fastdims.training.checkpoints import check_free
+    from fastdims.store.layout import SUMMARIZER_FOLDER
+    from fastdims.store.saving import saving_model
     from fastdims.writers.pretrained import TextSummarizer
 
-    if preset not in (None, "default", "paper"):
-        raise InputError(f"the preset must be default or paper, not {preset!r}")
-    named: dict[str, Any] = {"encoder": encoder, "pooling": pooling, "batches": batches, "clusters": clusters}
-    named |= {"batch_size": batch_size, "learning_rate": learning_rate, "seed": seed}
-    named |= {"epochs": epochs, "tune_epochs": tune_epochs}
-    changes = {name: value for name, value in named.items() if value is not None}
-    config = (
-        concepts.ConceptConfig.paper(**changes) if preset == "paper" else concepts.ConceptConfig(**changes)
-    )
-    check_free(out, overwrite)
-    own_summarizer = out / SUMMARIZER_FOLDER
-    if own_summarizer.exists() and not (out / "config.json").exists():
-        raise InputError(f"{own_summarizer} is in the way and belongs to no model; choose another folder")
     dataset = concepts.read_dataset(data, subset, videos)
-    if fine_tune:  # what would stop it is found before the long part
-        if Path(fine_tune).resolve() == own_summarizer.resolve():
-            raise InputError(f"fine-tuning {fine_tune} further needs a new --out")
-        TextSummarizer(fine_tune, device)
-        if not [video for video in dataset if video.spoken()]:
-            raise InputError(f"{data}: no video has a transcript to fine-tune the summariser on")
-    model = concepts.train(dataset, config, device)
-    model.save(out)
-    if own_summarizer.exists():
-        shutil.rmtree(own_summarizer)
-    if fine_tune:
-        concepts.fine_tune(fine_tune, model, dataset, own_summarizer, epochs=fine_tune_epochs)
+    inputs = [data, config, *(Path(fine_tune).glob("*") if fine_tune else ())]
+    with saving_model(out, "concepts", "overwrite" if overwrite else "new", inputs) as staged:
+        if fine_tune:  # what would stop it is found before the long part
+            TextSummarizer(fine_tune, device)
+            if not any(video.spoken() for video in dataset):
+                raise InputError(f"{data}: no video has a transcript to fine-tune the summariser on")
+        model = concepts.train(dataset, settings, device)
+        model.save(staged)
+        if fine_tune:
+            concepts.fine_tune(fine_tune, model, dataset, staged / SUMMARIZER_FOLDER, epochs=fine_tune_epochs)
     print(f"Wrote a model with {len(model.concepts):,} concepts to {out}.")
 
 
@@ -103,29 +110,26 @@ def evaluate(
     top: Top = None,
     beams: Beams = None,
     as_json: options.Json = False,
+    config: options.Config = None,
+    setting: options.Set = None,
     device: options.Device = None,
 ) -> None:
     """Top-1 and top-3 accuracy of the concepts, and ROUGE with no, predicted and random concepts."""
+    changes = options.changes(config, setting, ConceptSummarySettings, top=top, beams=beams)
+    settings = ConceptSummarySettings().change(changes)
     from fastdims import concepts
 
     dataset = concepts.read_dataset(data, subset, videos)
     loaded = concepts.ConceptModel.from_pretrained(model, device)
     spoken = [video for video in dataset if summaries and video.shown_steps and video.spoken()][:limit]
-    pipeline = _summarizer(loaded, model, summarizer, top, beams) if spoken else None
-    report = {"concepts": (scores := concepts.evaluate_concepts(loaded, dataset))}
-    if not as_json:
-        print(
-            f"Top-1 {scores['top1']:.1%}, top-3 {scores['top3']:.1%}: "
-            f"{scores['segments']:,} segments, {scores['candidates']:,} candidate sentences"
-        )
+    pipeline = _pipeline(loaded, model, summarizer, settings) if spoken else None
+    report = {"concepts": concepts.evaluate_concepts(loaded, dataset)}
     if pipeline:
+        log.info(f"{_accuracy(report['concepts'])}. Now the summaries.")
         report["summaries"] = concepts.evaluate_summaries(pipeline, spoken)
     elif summaries:
         log.warning("note: no video has both frames and a transcript, so no summaries were scored")
-    if as_json:
-        print(json.dumps(report))
-    elif pipeline:
-        _print_rouge(report["summaries"])
+    print_report(report, as_json, _report_blocks)
 
 
 @app.command()
@@ -150,6 +154,8 @@ def summarize(
     top: Top = None,
     beams: Beams = None,
     as_json: options.Json = False,
+    config: options.Config = None,
+    setting: options.Set = None,
     device: options.Device = None,
 ) -> None:
     """Summarise a video with a trained model's concepts, or with your own and no training."""
@@ -159,58 +165,71 @@ def summarize(
         raise InputError("a --model has its own image-text model: leave --image-text-model out")
     if not video.is_file():
         raise InputError(f"{video}: no such file")
+    changes = options.changes(config, setting, ConceptSummarySettings, top=top, beams=beams)
+    settings = ConceptSummarySettings().change(changes)
     from fastdims import concepts
     from fastdims.io.segments import segments_option
+    from fastdims.summarizer.result import result_outputs
 
+    if covers is None:
+        covers = 1 if out else 0
+    inputs = [video, transcript, concept_list, config, Path(segments) if segments else None]
+    if out:  # refused before any model loads
+        result_outputs(out, inputs, covers)
     times = segments_option(segments, video_id or video.stem) if segments else None
     cues = concepts.read_transcript(transcript) if transcript else None
-    own = concepts.read_concepts(concept_list) if concept_list else []
+    own_concepts = concepts.read_concepts(concept_list) if concept_list else []
     if model:
         loaded = concepts.ConceptModel.from_pretrained(model, device)
-        if own:
-            loaded.set_concepts(own)
+        if own_concepts:
+            loaded.set_concepts(own_concepts)
     else:
-        loaded = concepts.ConceptModel.untrained(own, encoder or DEFAULT_IMAGE_TEXT_MODEL, device)
-    pipeline = _summarizer(loaded, model, summarizer, top, beams)
-    covers = int(out is not None) if covers is None else covers
+        loaded = concepts.ConceptModel.untrained(own_concepts, encoder or DEFAULT_IMAGE_TEXT_MODEL, device)
+    pipeline = _pipeline(loaded, model, summarizer, settings)
     if incremental:
         for result in pipeline.stream(video, cues, times, covers):
             if not result.finished:
-                so_far = f"{result.segments[-1].segment[1]:7.1f} s  {result.summary}"
-                print(json.dumps(result.to_dict(), ensure_ascii=False) if as_json else so_far, flush=True)
+                print_result(result, as_json)
     else:
         result = pipeline(video, cues, times, covers)
-    if out:
-        log.info(f"The page is {result.save(out)}")
-    else:
-        result.save_covers(".", name=None)
-    print_result(result, as_json)
-    for (start, end), seen in [] if as_json else result.segments:
-        print(f"Seen:    {start:.1f} to {end:.1f} s, {'; '.join(concept.text for concept in seen)}")
+    deliver(result, out, as_json, inputs)
 
 
-def _summarizer(
-    model: Any, source: str | None, name: str | None, top: int | None, beams: int | None
+def _pipeline(
+    model: "ConceptModel", folder: str | None, summarizer: str | None, settings: ConceptSummarySettings
 ) -> "ConceptSummarizer":
     from fastdims.concepts.summarizer import ConceptSummarizer, summarizer_of
-    from fastdims.writers.pretrained import Decoding, TextSummarizer
+    from fastdims.writers.pretrained import TextSummarizer
 
-    name = name or (summarizer_of(source) if source else DEFAULT_SUMMARIZER)
-    text_summarizer = TextSummarizer(name, model.encoder.device, Decoding(beams))
-    return ConceptSummarizer(model, text_summarizer, top)
+    model.leniency = settings.leniency
+    name = summarizer or (summarizer_of(folder) if folder else DEFAULT_SUMMARIZER)
+    return ConceptSummarizer(model, TextSummarizer(name, model.encoder.device, settings.search), settings.top)
 
 
-def _print_rouge(report: dict[str, Any]) -> None:
-    print(f"\n{report['videos']:,} videos; precision / recall / F1")
-    print(f"{'Concepts':<11}{'ROUGE-1':<22}{'ROUGE-2':<22}ROUGE-L")
-    for condition in ("none", "predicted", "random"):
-        cells = (
-            " / ".join(f"{100 * x:4.1f}" for x in scores.values()) for scores in report[condition].values()
-        )
-        print(f"{condition:<11}" + "    ".join(cells))
-    for other in ("none", "random"):
-        gain = report[f"gain_over_{other}"]
-        low, high = (100 * bound for bound in gain["interval"])
-        print(
-            f"ROUGE-1 F1, predicted over {other}: {100 * gain['mean']:+.1f} (95%: {low:+.1f} to {high:+.1f})"
-        )
+def _accuracy(scores: dict[str, Any]) -> str:
+    return (
+        f"Top-1 {scores['top1']:.1%}, top-3 {scores['top3']:.1%}: "
+        f"{scores['segments']:,} segments, {scores['candidates']:,} candidate sentences"
+    )
+
+
+def _report_blocks(report: dict[str, Any]) -> Iterator[str]:
+    yield _accuracy(report["concepts"])
+    if summaries := report.get("summaries"):
+        yield f"{summaries['videos']:,} videos; precision / recall / F1"
+        yield rouge_table({condition: summaries[condition] for condition in ("none", "predicted", "random")})
+        for other in ("none", "random"):
+            gain = summaries[f"gain_over_{other}"]
+            low, high = gain["interval"]
+            cell = with_interval(100 * gain["mean"], 100 * low, 100 * high)
+            yield f"ROUGE-1 F1, predicted over {other}, with its 95% interval: {cell}"
+
+
+def rouge_table(conditions: dict[str, dict[str, dict[str, float]]]) -> str:
+    """A row for each condition of `evaluate_summaries`, in percent."""
+
+    def cell(measures: dict[str, float]) -> str:
+        return " / ".join(f"{100 * value:4.1f}" for value in measures.values())
+
+    rows = [[condition, *map(cell, scores.values())] for condition, scores in conditions.items()]
+    return table(["Concepts", "ROUGE-1", "ROUGE-2", "ROUGE-L"], rows)

@@ -1,6 +1,3 @@
-"""The settings of Phase I."""
+"""Moved to `fastdims.settings.concepts`."""
 
-from fastdims.settings.concepts import PLAIN as PLAIN
-from fastdims.settings.concepts import ConceptConfig as ConceptConfig
-
-FRAMES_PER_SEGMENT = 3
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT as FRAMES_PER_SEGMENT

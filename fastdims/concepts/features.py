@@ -13,13 +13,15 @@ import torch
 from torch import Tensor
 
 from fastdims.backbones.image_text import Encoded, ImageTextModel
-from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import Video
 from fastdims.covers.quality import scaled_size
 from fastdims.errors import InputError
 from fastdims.io.images import open_image, read_image
 from fastdims.io.segments import Segment
 from fastdims.runtime.progress import track
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT
+
+_SEGMENTS_PER_READ = 128
 
 
 class Pairs(NamedTuple):
@@ -32,6 +34,13 @@ class Pairs(NamedTuple):
     """int64 [N]: each segment's sentence."""
 
 
+def distinct_sentences(videos: Sequence[Video]) -> tuple[list[str], Tensor]:
+    """The sentences of the shown steps, each once, and each step's index among them."""
+    sentences = [step.sentence for video in videos for step in video.shown_steps]
+    indices = {text: index for index, text in enumerate(dict.fromkeys(sentences))}
+    return list(indices), torch.tensor([indices[text] for text in sentences])
+
+
 class Examples:
     """The shown steps of some videos. They are decoded at once, so that a bad file stops the work early."""
 
@@ -39,11 +48,9 @@ class Examples:
         steps = [step for video in videos for step in video.shown_steps]
         if not steps:
             raise InputError("no step has a video or frames")
-        places = {text: place for place, text in enumerate(dict.fromkeys(step.sentence for step in steps))}
-        self.sentences = list(places)
-        self.target = torch.tensor([places[step.sentence] for step in steps])
+        self.sentences, self.target = distinct_sentences(videos)
         encoder.reader.check(" ".join(self.sentences[:1000]), "the text of the steps")
-        self._count = max(len(step.frames) or FRAMES_PER_SEGMENT for step in steps)
+        self._frames_per_step = max(len(step.frames) or FRAMES_PER_SEGMENT for step in steps)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._stored: list[tuple[int, torch.Size]] = []
@@ -54,12 +61,13 @@ class Examples:
 
     def frames(self, row: int) -> Tensor:
         """uint8 [K, 3, H, W]. A step with fewer images than the others repeats its last."""
-        start, shape = self._stored[row]
-        self._file.seek(start)
+        offset, shape = self._stored[row]
+        self._file.seek(offset)
         frames = torch.frombuffer(bytearray(self._file.read(shape.numel())), dtype=torch.uint8).view(shape)
-        return frames[torch.arange(self._count).clamp(max=len(frames) - 1)]
+        return frames[torch.arange(self._frames_per_step).clamp(max=len(frames) - 1)]
 
     def encode(self, encoder: ImageTextModel, views: bool) -> Pairs:
+        """The frozen encoders' outputs for all steps and sentences."""
         sentences, count = encode_sentences(encoder, self.sentences), len(self.target)
         segments = encode_segments(encoder, map(self.frames, range(count)), count, views)
         return Pairs(segments, sentences, self.target)
@@ -73,8 +81,8 @@ def middle_frames(video: Path | str, segments: Sequence[Segment], short_side: in
     if (last := max(start for start, _ in segments)) >= info.duration:
         raise InputError(f"{video}: lasts {info.duration:g} s, so no segment can start at {last:g} s")
     size = scaled_size(info.height, info.width, short_side)
-    for start in range(0, len(segments), 128):
-        sampler = SegmentMiddles(segments[start : start + 128], FRAMES_PER_SEGMENT)
+    for start in range(0, len(segments), _SEGMENTS_PER_READ):
+        sampler = SegmentMiddles(segments[start : start + _SEGMENTS_PER_READ], FRAMES_PER_SEGMENT)
         yield from read_frames(video, sampler, size=size).data.split(FRAMES_PER_SEGMENT)
 
 
@@ -84,14 +92,14 @@ def _step_frames(video: Video, short_side: int) -> Iterator[Tensor]:
     for step in video.shown_steps:
         if step.frames:
             width, height = open_image(step.frames[0]).size
-            yield torch.stack(
-                [read_image(path, scaled_size(height, width, short_side)) for path in step.frames]
-            )
+            size = scaled_size(height, width, short_side)
+            yield torch.stack([read_image(path, size) for path in step.frames])
         else:
             yield next(decoded)
 
 
 def take(encoded: Encoded, rows: Tensor | slice, device: torch.device | str = "cpu") -> Encoded:
+    """Some rows of each field, on `device`."""
     return Encoded._make(field[rows].to(device) for field in encoded)
 
 
@@ -112,10 +120,12 @@ def encode_batch(encoder: ImageTextModel, segments: Sequence[Tensor], views: boo
 
 @torch.no_grad()
 def encode_segments(encoder: ImageTextModel, segments: Iterable[Tensor], count: int, views: bool) -> Encoded:
-    remaining, start, stored = track(segments, "Encoding frames", count), 0, None
+    """`count` segments as for `encode_batch`, with the results in a temporary file."""
+    remaining = track(segments, "Encoding frames", count)
+    start, stored = 0, None
     while batch := list(islice(remaining, encoder.batch_size // 2)):
         encoded = encode_batch(encoder, batch, views)
-        stored = stored or Encoded._make(_on_disk((count, *field.shape[1:]), field) for field in encoded)
+        stored = stored or _on_disk(count, like=encoded)
         for whole, part in zip(stored, encoded, strict=True):
             whole[start : start + len(batch)] = part
         start += len(batch)
@@ -130,15 +140,19 @@ def encode_sentences(encoder: ImageTextModel, sentences: Sequence[str]) -> Encod
     stored = None
     for rows in track(order.split(4 * encoder.batch_size), "Encoding sentences"):
         encoded = encoder.encode_texts([sentences[row] for row in rows.tolist()])
-        stored = stored or Encoded._make(_on_disk((len(order), *field.shape[1:]), field) for field in encoded)
+        stored = stored or _on_disk(len(order), like=encoded)
         stored.pooled[rows], stored.lengths[rows] = encoded.pooled.cpu(), encoded.lengths.cpu()
         stored.tokens[rows, : encoded.tokens.shape[1]] = encoded.tokens.cpu()
     assert stored
     return stored
 
 
-def _on_disk(shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """Zeros. The tokens of all of YouCook2 take 6 GB."""
-    with tempfile.TemporaryFile() as file:
-        mapped = np.memmap(file, mode="w+", shape=math.prod(shape) * like.element_size())
-    return torch.from_numpy(mapped).view(like.dtype).view(shape)
+def _on_disk(rows: int, like: Encoded) -> Encoded:
+    """Zeros, mapped from temporary files: the tokens of all of YouCook2 take 6 GB."""
+    fields = []
+    for field in like:
+        shape = (rows, *field.shape[1:])
+        with tempfile.TemporaryFile() as file:
+            mapped = np.memmap(file, mode="w+", shape=math.prod(shape) * field.element_size())
+        fields.append(torch.from_numpy(mapped).view(field.dtype).view(shape))
+    return Encoded._make(fields)

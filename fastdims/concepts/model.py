@@ -1,4 +1,4 @@
-"""Names what a segment shows, by the nearest of a list of sentences."""
+"""Names what a segment shows, by the nearest of a list of sentences that it does show."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -6,36 +6,73 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from fastdims.backbones.image_text import Encoded, ImageTextModel
-from fastdims.concepts.config import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
+from fastdims.backbones.loading import loaded_once, without_random_weights
 from fastdims.concepts.dataset import Video
 from fastdims.concepts.features import Examples, encode_segments, encode_sentences
-from fastdims.concepts.pooling import Matcher
+from fastdims.concepts.pooling import Matcher, Sizes, mean_of_frames, pretrained_embedding
+from fastdims.concepts.presence import PresenceTest
 from fastdims.errors import InputError
-from fastdims.io.files import atomic, read_versioned, reading, write_json
+from fastdims.io.files import reading
 from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.store.hub import model_folder
-
-FORMAT_VERSION = 2
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
+from fastdims.store.models import StoredModel, write_model
+from fastdims.store.saving import saving_model
 
 
 class Concept(NamedTuple):
+    """A sentence that a segment shows.
+
+    Attributes:
+        text: The sentence.
+        score: The cosine of the sentence and the segment, less a trained model's discount.
+
+    Example:
+        >>> [concept.text for concept in result.segments[0].concepts]
+        ['a flower opens']
+    """
+
     text: str
     score: float
-    """The cosine of the sentence and the segment, less a trained model's discount."""
+
+
+class SegmentEmbeddings(NamedTuple):
+    """Each is [N, D]."""
+
+    learned: Tensor
+    """By the model's pooling, to rank the concepts."""
+    pretrained: Tensor
+    """By the image-text model's own, to test the best of them."""
+
+    @classmethod
+    def of(cls, segments: Encoded, learned: Tensor) -> Self:
+        return cls(learned=learned, pretrained=mean_of_frames(segments).to(learned.device))
 
 
 class ConceptModel:
+    """Names what segments of a video show. Make one with `untrained`, `from_pretrained` or `train`.
+
+    Attributes:
+        concepts: The sentences to choose from.
+        trained_on: The ids of the training videos, whose sentences are among the concepts.
+        leniency: Taken off the evidence that a concept needs to count as shown. It is not saved.
+
+    Example:
+        >>> model = ConceptModel.untrained(["a flower opens", "a train derails"])
+        >>> model.predict([frames_of_a_flower], top=2)
+        [[Concept(text='a flower opens', score=...)]]
+    """
+
     def __init__(self, config: ConceptConfig, encoder: ImageTextModel, matcher: Matcher) -> None:
         self.config, self.encoder, self.matcher = config, encoder, matcher
         self.concepts: list[str] = []
         self.embeddings = torch.empty(0)
         self.trained_on: list[str] = []
-        """The ids of the training videos, whose sentences are among the concepts."""
-        self._seen: dict[tuple[str, ...], Tensor] = {}
+        self.leniency = 0.0
+        self._pretrained_embeddings: Tensor | None = None
+        self._embedded_videos: dict[tuple[str, ...], SegmentEmbeddings] = {}
 
     @classmethod
     def untrained(
@@ -44,75 +81,162 @@ class ConceptModel:
         encoder: str = DEFAULT_IMAGE_TEXT_MODEL,
         device: torch.device | str | None = None,
     ) -> Self:
-        """Matches the user's own concepts with a pretrained model as it comes."""
+        """Matches the user's own concepts with a pretrained model as it comes.
+
+        Args:
+            concepts: Sentences that the video may show.
+            encoder: An image-text model's folder or Hub name.
+            device: None takes a GPU if there is one.
+
+        Returns:
+            The model.
+
+        Example:
+            >>> ConceptModel.untrained(["a rocket lifts off", "a crowd cheers"])
+        """
         config = ConceptConfig(encoder, pooling="pretrained", **PLAIN)
-        model = cls(config, ImageTextModel(encoder, device), Matcher(config, (0, 0, 0)))
+        model = cls(config, ImageTextModel(encoder, device), Matcher(config, Sizes(0, 0, 0)))
         model.set_concepts(concepts)
         return model
 
     @classmethod
     def from_pretrained(cls, folder_or_hub_id: Path | str, device: torch.device | str | None = None) -> Self:
-        folder = model_folder(folder_or_hub_id)
-        header = read_versioned(folder / "config.json", FORMAT_VERSION)
-        if header.get("kind") != "concepts":
-            raise InputError(f"{folder}: not a model made by `fastdims concepts train`")
-        with reading(folder):
-            config = ConceptConfig(**PLAIN | header["config"])
-            weights = load_file(folder / "model.safetensors")
+        """Opens a trained model.
+
+        Args:
+            folder_or_hub_id: What `save` or `fastdims concepts train` wrote, in any release.
+            device: None takes a GPU if there is one.
+
+        Returns:
+            The model.
+
+        Example:
+            >>> ConceptModel.from_pretrained("model").concepts[:2]
+        """
+        stored = StoredModel.open(folder_or_hub_id, "concepts")
+        header, weights = stored.header, stored.weights()
+        with reading(stored.path):
+            config = ConceptConfig(**header["config"])
             encoder = ImageTextModel(config.encoder, device)
-            model = cls(config, encoder, Matcher(config, tuple(header["sizes"])).to(encoder.device).eval())
+            with without_random_weights():
+                matcher = Matcher(config, Sizes._make(header["sizes"]))
+            model = cls(config, encoder, matcher.to(encoder.device).eval())
             model.concepts, model.trained_on = header["concepts"], header["trained_on"]
             model.embeddings = weights.pop("embeddings").to(encoder.device)
             model._trained().load_state_dict(weights)
         return model
 
     def save(self, folder: Path | str) -> None:
-        """Frozen encoders are stored by name, and tuned ones whole."""
+        """Writes the model. Frozen encoders are stored by name, and tuned ones whole.
+
+        Args:
+            folder: A concept model in it is replaced. A DIMS model or run, or a file in the way, is refused.
+
+        Example:
+            >>> model.save("model")
+        """
+        header = {
+            "config": asdict(self.config),
+            "sizes": self.matcher.sizes,
+            "trained_on": self.trained_on,
+            "concepts": self.concepts,
+        }
         weights = self._trained().state_dict() | {"embeddings": self.embeddings}
-        with atomic(Path(folder, "model.safetensors")) as partial:
-            save_file({name: tensor.cpu().contiguous() for name, tensor in weights.items()}, partial)
-        header = {"format_version": FORMAT_VERSION, "kind": "concepts", "config": asdict(self.config)}
-        lists = {"sizes": self.matcher.sizes, "trained_on": self.trained_on, "concepts": self.concepts}
-        write_json(Path(folder, "config.json"), header | lists)
+        with saving_model(folder, "concepts", mode="update") as staged:
+            write_model(staged, "concepts", header, weights)
 
     def set_concepts(self, concepts: Sequence[str], encoded: Encoded | None = None) -> None:
-        """Replaces the sentences to choose from."""
+        """Replaces the sentences to choose from.
+
+        Args:
+            concepts: One or more sentences.
+            encoded: The text encoder's outputs for them, if they are at hand.
+
+        Example:
+            >>> model.set_concepts(read_concepts("concepts.txt"))
+        """
         if isinstance(concepts, str) or not concepts or not all(map(str.strip, concepts)):
             raise InputError("the concepts must be a list of one or more sentences, none of them empty")
         self.encoder.reader.check(" ".join(concepts[:1000]), "the list of concepts")
-        self.embeddings = self.embed(encoded or encode_sentences(self.encoder, concepts))
+        encoded = encoded or encode_sentences(self.encoder, concepts)
+        self.embeddings = self.matcher.embed_sentences(encoded, self.encoder.device)
+        self._pretrained_embeddings = self.embeddings
+        if self.config.pooling != "pretrained" or self.config.discount:
+            self._pretrained_embeddings = pretrained_embedding(encoded).to(self.encoder.device)
         self.concepts = list(concepts)
 
     def predict(self, segments: Sequence[Tensor], top: int = 1) -> list[list[Concept]]:
-        """The `top` concepts, best first, of each segment: uint8 RGB [K, 3, H, W], K alike and at most 3."""
+        """The concepts that segments show.
+
+        Args:
+            segments: Each is its middle frames, uint8 RGB [K, 3, H, W]. All have the same K, from 1 to 3.
+            top: The most concepts that a segment gets.
+
+        Returns:
+            For each segment, those of its `top` nearest concepts that it shows, best first. Maybe none.
+
+        Example:
+            >>> [concepts] = model.predict([frames], top=3)
+        """
         return self.nearest(self.embed_segments(segments, len(segments)), top)
 
-    def nearest(self, embeddings: Tensor, top: int, excluded: Iterable[str] = ()) -> list[list[Concept]]:
+    def nearest(
+        self, segments: SegmentEmbeddings, top: int, excluded: Iterable[str] = ()
+    ) -> list[list[Concept]]:
+        """`predict` for segments that are embedded already, passing over the `excluded` sentences."""
+        scores = self.matcher.scores(segments.learned, self.embeddings)
         banned = set(excluded)
-        allowed = [place for place, text in enumerate(self.concepts) if text not in banned]
-        scores, places = (embeddings @ self.embeddings.T)[:, allowed].topk(min(top, len(allowed)))
+        banned_indices = [index for index, text in enumerate(self.concepts) if text in banned]
+        scores[:, banned_indices] = -torch.inf
+        scores, indices = scores.topk(min(top, len(self.concepts) - len(banned_indices)))
+        shown = self.shows(segments.pretrained, indices)
         return [
-            [Concept(self.concepts[allowed[place]], score) for place, score in zip(*row, strict=True)]
-            for row in zip(places.tolist(), scores.tolist(), strict=True)
+            [
+                Concept(self.concepts[index], score)
+                for index, score, is_shown in zip(*row, strict=True)
+                if is_shown
+            ]
+            for row in zip(indices.tolist(), scores.tolist(), shown.tolist(), strict=True)
         ]
 
-    def embed_segments(self, segments: Iterable[Tensor], count: int) -> Tensor:
-        return self.embed(encode_segments(self.encoder, map(_checked, segments), count, self.config.views))
+    def shows(self, pictures: Tensor, indices: Tensor) -> Tensor:
+        """bool [N, K]: whether pretrained embeddings [N, D] show the concepts at `indices` [N, K]."""
+        if not indices.numel():
+            return torch.zeros_like(indices, dtype=torch.bool)
+        if self._pretrained_embeddings is None:  # a folder holds only the learned ones, and few are needed
+            needed, positions = indices.unique(return_inverse=True)
+            sentences = self.encoder.embed_texts([self.concepts[index] for index in needed.tolist()])[
+                positions
+            ]
+        else:
+            sentences = self._pretrained_embeddings[indices]
+        evidence = self._presence.evidence(pictures, torch.einsum("nd,nkd->nk", pictures, sentences))
+        return evidence > self._presence.threshold.for_list(len(self.concepts)) - self.leniency
 
-    def embed(self, encoded: Encoded) -> Tensor:
-        return self.matcher.embed(encoded, self.encoder.device)
+    @loaded_once
+    def _presence(self) -> PresenceTest:
+        return PresenceTest(self.encoder)
 
-    def embed_videos(self, videos: Sequence[Video]) -> list[Tensor]:
-        """For each video, the embeddings of its shown steps. No video is encoded twice."""
-        if new := [video for video in videos if video.shown_steps and _key(video) not in self._seen]:
+    def embed_segments(self, segments: Iterable[Tensor], count: int) -> SegmentEmbeddings:
+        """Of `count` segments as for `predict`, which are read one batch at a time."""
+        encoded = encode_segments(self.encoder, map(_checked, segments), count, self.config.views)
+        return SegmentEmbeddings.of(
+            encoded, learned=self.matcher.embed_segments(encoded, self.encoder.device)
+        )
+
+    def embed_videos(self, videos: Sequence[Video]) -> list[SegmentEmbeddings]:
+        """Of the shown steps of each video, which must have some. No video is encoded twice."""
+        if new := [video for video in videos if _key(video) not in self._embedded_videos]:
             examples = Examples(new, self.encoder)
             count = len(examples.target)
             self.remember(new, self.embed_segments(map(examples.frames, range(count)), count))
-        return [self._seen[_key(video)] if video.shown_steps else self.embeddings[:0] for video in videos]
+        return [self._embedded_videos[_key(video)] for video in videos]
 
-    def remember(self, videos: Sequence[Video], embeddings: Tensor) -> None:
-        parts = embeddings.split([len(video.shown_steps) for video in videos])
-        self._seen.update(zip(map(_key, videos), parts, strict=True))
+    def remember(self, videos: Sequence[Video], steps: SegmentEmbeddings) -> None:
+        """Keeps the embeddings of all the videos' shown steps for `embed_videos`."""
+        counts = [len(video.shown_steps) for video in videos]
+        by_video = map(SegmentEmbeddings, steps.learned.split(counts), steps.pretrained.split(counts))
+        self._embedded_videos.update(zip(map(_key, videos), by_video, strict=True))
 
     def _trained(self) -> torch.nn.Module:
         tuned = {"encoder": self.encoder} if self.config.tune_epochs else {}

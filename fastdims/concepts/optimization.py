@@ -7,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastdims.errors import InputError
 from fastdims.runtime.progress import progress
+from fastdims.store.models import Diverged
 
 Batch = TypeVar("Batch")
 
@@ -22,16 +22,16 @@ def optimize(
 ) -> None:
     """AdamW, warming up over the first tenth and then falling to zero. `backward` returns its loss."""
     weights = [weight for weight in module.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(weights, learning_rate, fused=True)
+    optimizer = torch.optim.AdamW(weights, lr=learning_rate, fused=True)
     warm_up = max(1, len(batches) // 10)
     with progress(description, len(batches)) as advance:
         for step, batch in enumerate(batches):
-            share = min((step + 1) / warm_up, (len(batches) - step) / (len(batches) - warm_up + 1))
-            optimizer.param_groups[0]["lr"] = learning_rate * share
+            schedule = min((step + 1) / warm_up, (len(batches) - step) / (len(batches) - warm_up + 1))
+            optimizer.param_groups[0]["lr"] = learning_rate * schedule
             loss = backward(batch)
             if not loss.isfinite():
-                raise InputError(f"the loss is not finite at step {step + 1}: lower the learning rate")
-            nn.utils.clip_grad_norm_(weights, 1.0)
+                raise Diverged
+            nn.utils.clip_grad_norm_(weights, max_norm=1.0)
             optimizer.step()
             optimizer.zero_grad()
             advance(status=f"loss {loss.item():.3f}")

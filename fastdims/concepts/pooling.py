@@ -1,16 +1,27 @@
 """From an encoder's tokens to one vector: the three poolings of the paper's Table 2."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdims.backbones.image_text import Encoded
-from fastdims.concepts.config import FRAMES_PER_SEGMENT, ConceptConfig
 from fastdims.concepts.features import take
 from fastdims.nn.hubness import Hubness
 from fastdims.ops.masks import length_mask
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT, ConceptConfig
 
 _DEVIATIONS = 3.0  # a wrong sentence must beat hundreds of others, so the tail of its cosines counts
+_ROWS_PER_BATCH = 128
+
+
+class Sizes(NamedTuple):
+    """The widths of an image-text model's outputs."""
+
+    frame_token: int
+    word_token: int
+    embedding: int
 
 
 class LearnedPooling(nn.Module):
@@ -20,8 +31,8 @@ class LearnedPooling(nn.Module):
         super().__init__()
         self.score = nn.Linear(config.width, 1, bias=False)
 
-    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
-        weights = self.score(tokens).masked_fill(~real[..., None], -torch.inf).softmax(1)
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        weights = self.score(tokens).masked_fill(~mask[..., None], -torch.inf).softmax(1)
         return (weights * tokens).sum(1)
 
 
@@ -33,9 +44,9 @@ class PerceiverResampler(nn.Module):
         self.latents = nn.Parameter(0.02 * torch.randn(config.latents, config.width))
         self.layers = nn.ModuleList(_ResamplerLayer(config.width) for _ in range(config.layers))
 
-    def forward(self, tokens: Tensor, real: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
         latents = self.latents.expand(len(tokens), -1, -1)
-        padding = F.pad(~real, (0, len(self.latents)))
+        padding = F.pad(~mask, (0, len(self.latents)))
         for layer in self.layers:
             latents = layer(latents, tokens, padding)
         return latents.mean(1)
@@ -54,7 +65,8 @@ class _ResamplerLayer(nn.Module):
         queries = self.norm(latents)
         memory = torch.cat([tokens, queries], dim=1)
         # Asking for the weights takes plain products, which for so few queries beat the fused kernel.
-        latents = latents + self.attention(queries, memory, memory, padding, need_weights=True)[0]
+        attended, _ = self.attention(queries, memory, memory, key_padding_mask=padding, need_weights=True)
+        latents = latents + attended
         return latents + self.feedforward(latents)
 
 
@@ -80,50 +92,61 @@ class Pooling(nn.Module):
         if self.pool is None:
             return pretrained
         tokens = encoded.tokens
-        if tokens.ndim == 3:
+        of_frames = tokens.ndim == 4
+        if not of_frames:
             tokens = tokens[:, : int(encoded.lengths.max())]
         tokens = self.project(tokens if torch.is_autocast_enabled(tokens.device.type) else tokens.float())
-        if tokens.ndim == 4:
+        if of_frames:
             tokens = (tokens + self.frame_order[: tokens.shape[1]]).flatten(1, 2)
         pooled = self.pool(self.norm(tokens), length_mask(encoded.lengths, tokens.shape[1]))
         learned = self.output(F.layer_norm(pooled, pooled.shape[1:])).float()
-        return F.normalize(
-            pretrained + learned / learned.shape[1] ** 0.5 if self.residual else learned, dim=-1
+        if self.residual:
+            learned = pretrained + learned / learned.shape[1] ** 0.5
+        return F.normalize(learned, dim=-1)
+
+    @torch.no_grad()
+    def in_batches(self, encoded: Encoded, device: torch.device) -> Tensor:
+        """The forward pass, for features that may not fit the device at once."""
+        starts = range(0, len(encoded.pooled), _ROWS_PER_BATCH)
+        return torch.cat(
+            [self(take(encoded, slice(start, start + _ROWS_PER_BATCH), device)) for start in starts]
         )
 
 
+def mean_of_frames(segments: Encoded) -> Tensor:
+    """[N, D]. Its product with a sentence's pretrained embedding is the mean of the frames' cosines."""
+    return F.normalize(segments.pooled.float(), dim=-1).mean(1)
+
+
 def pretrained_embedding(encoded: Encoded) -> Tensor:
-    """Of a segment, the mean direction of its frames."""
-    unit = F.normalize(encoded.pooled.float(), dim=-1)
-    return F.normalize(unit.mean(1), dim=-1) if unit.ndim == 3 else unit
+    """Unit vectors [N, D] of sentences or segments, by the encoder's own pooling."""
+    of_frames = encoded.pooled.ndim == 3
+    return F.normalize(mean_of_frames(encoded) if of_frames else encoded.pooled.float(), dim=-1)
 
 
 class Matcher(nn.Module):
-    """A pooling for each encoder. `sizes` are those of a frame token, a word token and an embedding."""
+    """A pooling for each encoder, and the discount on sentences that lie close to every segment."""
 
-    def __init__(self, config: ConceptConfig, sizes: tuple[int, int, int]) -> None:
+    def __init__(self, config: ConceptConfig, sizes: Sizes) -> None:
         super().__init__()
-        self.sizes = sizes
-        self.segments = Pooling(config, sizes[0], sizes[2])
-        self.sentences = Pooling(config, sizes[1], sizes[2])
-        self.discount, self.hubness = config.discount, Hubness(sizes[2]) if config.discount else None
+        self.sizes, self.discount = sizes, config.discount
+        self.segments = Pooling(config, sizes.frame_token, sizes.embedding)
+        self.sentences = Pooling(config, sizes.word_token, sizes.embedding)
+        self.hubness = Hubness(sizes.embedding) if config.discount else None
 
-    def fit_discount(self, segments: Encoded, device: torch.device) -> None:
-        if self.hubness:
-            self.hubness.fit(_pooled(self.segments, segments, device))
+    def embed_segments(self, encoded: Encoded, device: torch.device) -> Tensor:
+        """Unit vectors [N, D]."""
+        return self.segments.in_batches(encoded, device)
 
-    def embed(self, encoded: Encoded, device: torch.device) -> Tensor:
-        """Of segments or sentences. The product of one of each is their cosine, less the discount."""
-        of_segments = encoded.pooled.ndim == 3
-        unit = _pooled(self.segments if of_segments else self.sentences, encoded, device)
+    def embed_sentences(self, encoded: Encoded, device: torch.device) -> Tensor:
+        """Unit vectors [N, D]. A discount is one more column, which `scores` adds to the cosines."""
+        unit = self.sentences.in_batches(encoded, device)
         if not self.hubness:
             return unit
-        if of_segments:
-            return F.pad(unit, (0, 1), value=1)
         return torch.column_stack([unit, -self.discount * self.hubness.level(unit, _DEVIATIONS)])
 
-
-@torch.no_grad()
-def _pooled(pooling: Pooling, encoded: Encoded, device: torch.device) -> Tensor:
-    starts = range(0, len(encoded.pooled), 128)
-    return torch.cat([pooling(take(encoded, slice(start, start + 128), device)) for start in starts])
+    def scores(self, segments: Tensor, sentences: Tensor) -> Tensor:
+        """[segments, sentences]: the cosines, less each sentence's discount."""
+        if self.hubness:
+            segments = F.pad(segments, (0, 1), value=1)
+        return segments @ sentences.T

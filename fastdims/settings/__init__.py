@@ -1,7 +1,7 @@
 """Every setting and preset. Nothing here needs torch, and pydantic loads only to read a value from text."""
 
 from fastdims.settings.base import ADDED, Range, Section
-from fastdims.settings.concepts import ConceptConfig
+from fastdims.settings.concepts import ConceptConfig, ConceptSummarySettings
 from fastdims.settings.dims import (
     PRECOMPUTED,
     DIMSConfig,
@@ -20,6 +20,7 @@ __all__ = [
     "DEFAULT_SUMMARIZER",
     "PRECOMPUTED",
     "ConceptConfig",
+    "ConceptSummarySettings",
     "DIMSConfig",
     "Decoding",
     "FrameSettings",

@@ -1,12 +1,13 @@
 """The settings of a concept model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
 from fastdims.errors import InputError
 from fastdims.settings.base import Count, Dropout, NotNegative, Positive, Range, Section
-from fastdims.settings.pretrained import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.settings.pretrained import DEFAULT_IMAGE_TEXT_MODEL, Decoding
 
+FRAMES_PER_SEGMENT = 3
 PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}
 """Frames and cosines as they come: in the paper, and with no training."""
 
@@ -69,3 +70,20 @@ class ConceptConfig(Section):
             "logit_scale": 1 / 0.07,  # where CLIP's own training starts
         }
         return cls(**PLAIN | as_printed | changes)
+
+
+@dataclass(frozen=True)
+class ConceptSummarySettings(Section):
+    """What `concepts summarize` and `concepts evaluate` can change, with any model.
+
+    Example:
+        >>> ConceptSummarySettings().change({"top": 2, "beams": 1})
+    """
+
+    table = "concepts"
+
+    top: Annotated[int | None, Range(1, 20)] = None
+    """The most concepts that a segment gets. None is 1, or up to 3 for a short video and a long list."""
+    leniency: Annotated[float, Range(-1000, 1000)] = 0.0
+    """Taken off the evidence that a concept needs to count as shown."""
+    search: Decoding = field(default_factory=Decoding)

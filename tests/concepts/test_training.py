@@ -12,8 +12,8 @@ from fastdims.concepts import ConceptConfig, ConceptModel, evaluate_concepts, tr
 from fastdims.concepts.batches import cluster, draw_batches
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Pairs, middle_frames, three_views
-from fastdims.concepts.pooling import Matcher, Pooling
-from fastdims.concepts.training import contrastive_loss
+from fastdims.concepts.pooling import Pooling
+from fastdims.concepts.training import contrastive_loss, fit_matcher
 from fastdims.errors import InputError
 from tests.concepts.corpus import SENTENCES, shot
 from tests.pretrained.tiny import as_frames, scene, write_video
@@ -87,18 +87,18 @@ def test_the_three_views(count):
 def test_a_sentence_is_discounted_by_its_cosines_with_the_training_segments():
     frames, texts, cpu = torch.randn(30, 1, 8) + 1, torch.randn(5, 8) + 1, torch.device("cpu")
     segments, sentences = (Encoded(pooled, pooled, pooled) for pooled in (frames, texts))
-    matcher = Matcher(ConceptConfig(pooling="pretrained", discount=0.5), (8, 8, 8))
-    matcher.fit_discount(segments, cpu)
+    config = ConceptConfig(pooling="pretrained", discount=0.5)
+    matcher, embedded = fit_matcher(Pairs(segments, sentences, target=None), config, cpu)
     cosines = F.cosine_similarity(frames, texts, 2)
     torch.testing.assert_close(
-        matcher.embed(segments, cpu) @ matcher.embed(sentences, cpu).T,
+        matcher.scores(embedded, matcher.embed_sentences(sentences, cpu)),
         cosines - 0.5 * (cosines.mean(0) + 3 * cosines.std(0, correction=0)),
     )
 
 
 def test_top_accuracy():
     scores = torch.tensor([[4.0, 3, 2, 1]] * 4)
-    assert top_accuracy(scores, torch.eye(4), torch.arange(4)) == (0.25, 0.75)
+    assert top_accuracy(scores, torch.arange(4)) == (0.25, 0.75)
 
 
 def test_training_learns_what_the_untrained_model_does_not_know(model, videos, siglip):
@@ -141,7 +141,19 @@ def test_frames_are_encoded_once_and_again_only_for_tuning(
 
     model.save(tmp_path)
     segments = [as_frames([shot(colour, 0)] * 3) for colour in SENTENCES]
-    assert ConceptModel.from_pretrained(tmp_path).predict(segments, 3) == model.predict(segments, 3)
+    loaded = ConceptModel.from_pretrained(tmp_path)
+    loaded.leniency = model.leniency = 100  # a random CLIP sees nothing
+    assert loaded.predict(segments, 3) == model.predict(segments, 3) != [[]] * 4
+
+
+def test_training_segments_are_pooled_once_after_the_last_update(videos, siglip, monkeypatch):
+    pooled, in_batches = [], Pooling.in_batches
+    monkeypatch.setattr(
+        Pooling, "in_batches", lambda self, *rest: pooled.append(self) or in_batches(self, *rest)
+    )
+    model = train(videos["training"][:2], ConceptConfig(siglip, width=32, epochs=1))
+    model.embed_videos(videos["training"][:2])
+    assert pooled == [model.matcher.segments, model.matcher.sentences]
 
 
 def test_a_seed_repeats_a_run_and_leaves_the_callers_randomness(model, videos):
