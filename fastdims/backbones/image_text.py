@@ -21,6 +21,8 @@ GRID = 7
 
 
 class Encoded(NamedTuple):
+    """What an encoder makes of N pictures or texts."""
+
     pooled: Tensor
     """[N, D]: the pretrained embedding, not normalised."""
     tokens: Tensor
@@ -30,9 +32,19 @@ class Encoded(NamedTuple):
 
 
 class ImageTextModel(nn.Module):
-    """A transformers model by hub name or folder, or an open_clip one as `hf-hub:NAME` or `local-dir:PATH`.
+    """Embeds frames and text in one space. Several threads may share one.
 
     Frames are uint8 RGB [3, H, W] of any size, in a list or stacked. The model's preprocessing is applied.
+
+    Args:
+        name: A transformers model by Hub name or folder, or an open_clip one as `hf-hub:NAME` or
+            `local-dir:PATH`.
+        device: By default a GPU, if there is one.
+        dtype: By default the fastest on the device.
+
+    Example:
+        >>> model = ImageTextModel("google/siglip-base-patch16-224")
+        >>> cosines = model.embed_images(frames) @ model.embed_texts(["a rocket lifts off"]).T
     """
 
     def __init__(
@@ -53,11 +65,12 @@ class ImageTextModel(nn.Module):
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of the weights."""
         return next(self.parameters()).dtype
 
     @cached_property
     def size(self) -> int:
-        """Of an embedding."""
+        """The width D of an embedding."""
         return self.embed_texts([""]).shape[1]
 
     @property
@@ -71,7 +84,17 @@ class ImageTextModel(nn.Module):
         return self.towers.image_side
 
     def encode_images(self, frames: Sequence[Tensor] | Tensor) -> Encoded:
-        """One batch, with gradients if the weights want them."""
+        """Runs the image encoder on one batch, with gradients if the weights want them.
+
+        Args:
+            frames: N of uint8 [3, H, W].
+
+        Returns:
+            The embeddings, and at most `GRID` squared tokens a frame.
+
+        Example:
+            >>> model.encode_images(frames).tokens
+        """
         # With channels first, a ViT's tokens come out transposed, and every layer copies them.
         pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
         pooled, grid = self.towers.images(pixels.contiguous(memory_format=torch.channels_last))
@@ -81,7 +104,17 @@ class ImageTextModel(nn.Module):
         return Encoded(pooled, tokens, torch.full((len(tokens),), tokens.shape[1], device=self.device))
 
     def encode_texts(self, texts: Sequence[str]) -> Encoded:
-        """One batch of sentences, each of which must fit the encoder."""
+        """Runs the text encoder on one batch, with gradients if the weights want them.
+
+        Args:
+            texts: N sentences. One that does not fit the encoder raises InputError.
+
+        Returns:
+            The embeddings and their tokens.
+
+        Example:
+            >>> model.encode_texts(["chop the onions"]).pooled
+        """
         lengths = [self.reader.count(text) for text in texts]
         if (longest := max(lengths)) > (limit := self.towers.text_limit):
             start = texts[lengths.index(longest)][:40]
@@ -92,14 +125,34 @@ class ImageTextModel(nn.Module):
 
     @torch.no_grad()
     def embed_images(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
-        """Unit vectors, float32 [N, D], on the model's device."""
+        """Embeds any number of frames, a batch at a time.
+
+        Args:
+            frames: N of uint8 [3, H, W].
+
+        Returns:
+            Unit vectors, float32 [N, D], on the model's device.
+
+        Example:
+            >>> model.embed_images(read_frames("clip.mp4", [0, 100]).data)
+        """
         starts = range(0, len(frames), self.batch_size)
         pooled = [self.encode_images(frames[start : start + self.batch_size]).pooled for start in starts]
         return F.normalize(torch.cat(pooled).float(), dim=-1)
 
     @torch.no_grad()
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        """Unit vectors, float32 [N, D]. A text too long for the encoder is the mean of all its passages."""
+        """Embeds texts of any length. One too long for the encoder is the mean of all its passages.
+
+        Args:
+            texts: N of them.
+
+        Returns:
+            Unit vectors, float32 [N, D], on the model's device.
+
+        Example:
+            >>> [embedding] = model.embed_texts([article])
+        """
         split = [passages(text, self.reader.count, self.towers.text_limit) or [""] for text in texts]
         parts = iter([part for text in split for part in text])
         pooled = []

@@ -4,8 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from fastdims.data.manifest import Row, check_article
+from fastdims.data.manifest import Row
 from fastdims.errors import InputError
+from fastdims.io.articles import check_article
 
 Video = str | os.PathLike | Sequence[str | os.PathLike] | None
 """A video file, a list of image files, a .npy file of features, or nothing."""

@@ -24,7 +24,7 @@ def prose(sentences, seed=0):
 
 
 def _save_tokenizer(folder, cased=False):
-    vocabulary = {word: place for place, word in enumerate([*SPECIAL.values(), *WORDS])}
+    vocabulary = {word: index for index, word in enumerate([*SPECIAL.values(), *WORDS])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, "<unk>"))
     tokenizer.normalizer = None if cased else normalizers.Lowercase()
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
