@@ -97,9 +97,10 @@ def text_model():
     return SCRATCH / "text-model"
 
 
-def save_timm_backbone(folder):
+def save_timm_backbone(folder, **model_args):
     """A small ResNet with random weights, under the name by which timm loads a folder."""
     import timm
 
-    timm.models.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+    network = timm.create_model("test_resnet", **model_args)
+    timm.models.save_for_hf(network, folder, model_args=model_args, safe_serialization=True)
     return f"local-dir:{folder}"

@@ -126,23 +126,37 @@ def _print(report: dict[str, Any], as_json: bool) -> None:
 
 def _tables(report: dict[str, Any]) -> Iterator[str]:
     """Markdown that also reads well in a terminal."""
-    counts = [f"{report['rows']:,} rows"]
-    counts += [f"{report['cover_rows']:,} with a cover"] * bool(report["cover_rows"])
-    counts += [f"{report['skipped']:,} skipped"] * bool(report["skipped"])
-    counts += [f"mean of the {report['checkpoints']} best epochs"] * (report["checkpoints"] > 1)
-    yield f"{', '.join(counts)}. In brackets, the 95% bootstrap interval."
+    yield f"{', '.join(_counts(report))}. In brackets, the 95% bootstrap interval."
+    # R10@k is a rank among just 10 candidates.
+    candidates = report["most_candidates"] if report["fewest_candidates"] == report["most_candidates"] else ""
     for title, headings in _HEADINGS.items():
-        cell = (
-            "{mean:.3f} ({low:.3f}-{high:.3f})" if title == "Covers" else "{mean:.1f} ({low:.1f}-{high:.1f})"
-        )
+        digits = 3 if title == "Covers" else 1
         rows = [
-            [system, *(cell.format(**scores[name]) for name in headings)]
+            [system, *(_cell(**scores[name], digits=digits) for name in headings)]
             for system, scores in report["systems"].items()
             if headings.keys() <= scores.keys()
         ]
         if rows:
-            header = [title, *(heading.format(n=report["most_candidates"]) for heading in headings.values())]
+            header = [title, *(heading.format(n=candidates) for heading in headings.values())]
             widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
             yield ""
             for row in (header, ["-" * width for width in widths], *rows):
                 yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"
+
+
+def _counts(report: dict[str, Any]) -> Iterator[str]:
+    yield f"{report['rows']:,} rows"
+    if report["cover_rows"]:
+        fewest, most = report["fewest_candidates"], report["most_candidates"]
+        among = f" among {fewest:,} to {most:,} candidates" if fewest != most else ""
+        yield f"{report['cover_rows']:,} with a cover{among}"
+    if report["unmatched_covers"]:
+        yield f"{report['unmatched_covers']:,} whose cover matches no candidate"
+    if report["skipped"]:
+        yield f"{report['skipped']:,} skipped"
+    if report["checkpoints"] > 1:
+        yield f"mean of the {report['checkpoints']} best epochs"
+
+
+def _cell(mean: float, low: float, high: float, digits: int) -> str:
+    return f"{mean:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"

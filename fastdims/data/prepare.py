@@ -1,24 +1,29 @@
 """From a manifest to prepared data: the words of every row, then the features of every frame."""
 
-import os
+import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from fastdims.data import shards
+from fastdims.data.cache import Cache
 from fastdims.data.manifest import BadRow, Row, read_manifest, report
-from fastdims.data.shards import Prepared, Shard, digest, file_state
+from fastdims.data.shards import Prepared, Shard
 from fastdims.errors import InputError
-from fastdims.io.files import json_line, write_bytes, write_json
+from fastdims.io.files import json_line, peek_json
+from fastdims.io.keys import digest
 from fastdims.io.outputs import Outputs
 from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
-from fastdims.runtime.progress import progress
+from fastdims.runtime.progress import log, progress
 from fastdims.settings import PRECOMPUTED, FrameSettings
 from fastdims.text.words import TOKENIZER
+
+if TYPE_CHECKING:  # it loads torch, which text alone does not need
+    from fastdims.backbones.description import BackboneDescription
 
 SHARD_ROWS = 256
 """On average. A killed run loses no more than the shard that it was writing."""
@@ -28,97 +33,159 @@ PARALLEL_BYTES = 2**24
 
 @dataclass(frozen=True)
 class Recipe:
-    """How to read a manifest."""
+    """How to read a manifest.
+
+    Example:
+        >>> Recipe(FrameSettings("pixels"), columns={"content": "story"})
+    """
 
     frames: FrameSettings | None
     """None leaves the media unread."""
     need_title: bool = True
     columns: Mapping[str, str] = field(default_factory=dict)
     device: str | None = None
-    saved_backbone: Path | None = None
+    backbone: "BackboneDescription | None" = None
+    """That of a trained model. None describes the one that `frames` names."""
 
 
 def load(data: Path, recipe: Recipe) -> Prepared:
-    """Opens a prepared folder, or prepares a manifest in the cache. Its frames are as the recipe says."""
+    """Opens a prepared folder, or prepares a manifest in the cache.
+
+    Args:
+        data: The folder or the manifest.
+        recipe: How to read a manifest. A folder keeps its own frames: see `require_frames`.
+
+    Returns:
+        The data. The cache keeps it for as long as this object lives.
+
+    Example:
+        >>> len(load(Path("train.jsonl"), Recipe(frames=None)))
+    """
     if data.is_dir():
         prepared = Prepared.open(data)
         if recipe.need_title and not prepared.titled:
             raise InputError(f"{data}: some rows have no title; prepare it again with model.summary=true")
-    else:
-        home = os.environ.get("FASTDIMS_CACHE") or Path(
-            os.environ.get("XDG_CACHE_HOME", "~/.cache"), "fastdims"
-        )
-        frames = recipe.frames and asdict(recipe.frames)
-        name = digest(str(data.absolute()), frames, dict(recipe.columns))
-        prepared = prepare(data, Path(home, f"{data.stem[:40]}-{name}").expanduser(), recipe)
+        return prepared
+    _require_manifest(data)
+    key = digest(str(data.absolute()), recipe.frames and recipe.frames.as_key(), dict(recipe.columns))
+    cache, name = Cache(), f"{data.stem[:40]}-{key}"
+    release = cache.lease(name)
+    try:
+        job = _Job(data, cache.folder / name, recipe)
+        prepared = job.run(others_read_it=lambda: cache.leases(name) > distributed.world_size())
+        cache.evict()
+    except BaseException:
+        release()
+        raise
+    weakref.finalize(prepared, release)
     return prepared
 
 
-def require_frames(prepared: Prepared, frames: FrameSettings, feature_size: int) -> None:
-    """Refuses features that a model has not learned from."""
-    if prepared.frames and prepared.frames != frames:
-        raise InputError(f"{prepared.manifest}: prepared with {prepared.frames.differences(frames)}")
-    if prepared.frames and prepared.feature_size != feature_size:
-        raise InputError(f"{prepared.manifest}: {prepared.feature_size} features a frame, not {feature_size}")
-
-
 def prepare(manifest: Path, out: Path, recipe: Recipe) -> Prepared:
-    """Writes the shards that are missing or out of date. Under `torchrun` each process writes its share."""
+    """Writes the shards that are missing or out of date. Under `torchrun` each process writes its share.
+
+    Args:
+        manifest: The rows.
+        out: The folder for the prepared data.
+        recipe: How to read the rows.
+
+    Returns:
+        The data in `out`.
+
+    Example:
+        >>> prepare(Path("train.jsonl"), Path("prepared"), Recipe(FrameSettings())).labelled
+    """
+    _require_manifest(manifest)
+    return _Job(manifest, out, recipe).run(others_read_it=lambda: False)
+
+
+def require_frames(
+    prepared: Prepared, frames: FrameSettings, feature_size: int, backbone: "BackboneDescription | None"
+) -> None:
+    """Refuses features other than those that a model learns from. Data with no frames passes."""
+    if not prepared.frames:
+        return
+    if prepared.frames != frames:
+        raise InputError(f"{prepared.manifest}: prepared with {prepared.frames.differences(frames)}")
+    if prepared.feature_size != feature_size:
+        raise InputError(f"{prepared.manifest}: {prepared.feature_size} features a frame, not {feature_size}")
+    if backbone and prepared.backbone and not backbone.matches(prepared.backbone):
+        raise InputError(
+            f"{prepared.manifest}: prepared with other weights of {frames.backbone}; prepare it again"
+        )
+
+
+def _require_manifest(manifest: Path) -> None:
     if not manifest.is_file():
         raise InputError(f"{manifest}: {'not a manifest' if manifest.exists() else 'no such file'}")
-    job = _Job(manifest, out, recipe)
-    # The second round finds nothing to do where the processes share a file system.
-    rounds = [(distributed.rank(), distributed.world_size()), (0, 1)][: min(2, distributed.world_size())]
-    with Outputs(out, "prepare", wait=True, together=True):
-        for share in rounds:
-            job.split_words(*share)
-            distributed.barrier()
-        for share in rounds if job.frames else ():
-            job.encode_frames(*share)
-            distributed.barrier()
-        return job.finish()
+
+
+class _Share(NamedTuple):
+    """The shards that one process writes."""
+
+    rank: int
+    processes: int
+
+    def has(self, number: int) -> bool:
+        return number % self.processes == self.rank
 
 
 class _Job:
     def __init__(self, manifest: Path, out: Path, recipe: Recipe):
         self.manifest, self.out, self.recipe = manifest, out, recipe
         self.frames: FrameSettings | None = None
+        self.backbone: BackboneDescription | None = None
         self.frame_shards: dict[Path, Path] = {}
+        self.frame_sources: dict[Path, str] = {}
 
-    def split_words(self, rank: int, processes: int) -> None:
+    def run(self, others_read_it: Callable[[], bool]) -> Prepared:
+        outputs = Outputs(self.out, "prepare", [self.manifest], wait=True, together=True)
+        if {"format_version", "shards"} <= peek_json(self.out / shards.INDEX).keys():
+            outputs.adopt([shards.INDEX], even_if_recorded=True)
+            outputs.adopt([shards.SKIPPED])
+        rounds = [_Share(distributed.rank(), distributed.world_size())]
+        if distributed.world_size() > 1:
+            rounds.append(_Share(0, 1))  # it finds nothing to do where the processes share a file system
+        with outputs:
+            outputs.check(shards.INDEX, shards.SKIPPED)
+            for share in rounds:
+                self._split_words(share)
+                distributed.barrier()
+            self.frames = self._frames_to_encode()
+            for share in rounds if self.frames else ():
+                self._encode_frames(share, retry=share is rounds[0])
+                distributed.barrier()
+            prepared = self._finish(outputs)
+            distributed.barrier()
+            if not others_read_it():
+                for stale in shards.shard_files(self.out) - {*self.text_shards, *self.frame_shards.values()}:
+                    stale.unlink(missing_ok=True)
+            return prepared
+
+    def _split_words(self, share: _Share) -> None:
         self.bad: list[BadRow] = []
         self.text_shards: dict[Path, int] = {}
         self.kinds: Counter[str] = Counter()
-        pixels = self.recipe.frames and self.recipe.frames.train_backbone
+        holds_pixels = self.recipe.frames and self.recipe.frames.train_backbone
+        average_rows = SHARD_ROWS // 16 if holds_pixels else SHARD_ROWS
         with progress("Reading articles", None) as advance:
 
             def missing() -> Iterator[tuple[Path, list[Row]]]:
-                for number, rows in enumerate(_chunks(self._rows(), SHARD_ROWS // (16 if pixels else 1))):
-                    path = self._path("text", TOKENIZER, rows)
+                for number, rows in enumerate(_chunks(self._rows(), average_rows)):
+                    path = self.out / shards.SHARDS / shards.shard_name("text", TOKENIZER, rows)
                     self.text_shards[path] = len(rows)
                     advance(len(rows))
-                    if number % processes == rank and not shards.is_whole(path):
+                    if share.has(number) and not shards.is_whole(path):
                         yield path, rows
 
-            if processes == 1 and self.manifest.stat().st_size > PARALLEL_BYTES:
+            if share.processes == 1 and self.manifest.stat().st_size > PARALLEL_BYTES:
                 from joblib import Parallel, cpu_count, delayed
 
-                jobs = (delayed(shards.write_text_shard)(*job) for job in missing())
+                jobs = (delayed(shards.write_text_shard)(path, rows) for path, rows in missing())
                 Parallel(min(cpu_count(), 8), batch_size=1)(jobs)
             else:
                 for path, rows in missing():
                     shards.write_text_shard(path, rows)
-        if self.recipe.frames and self.kinds["features"]:
-            if self.kinds["pictures"]:
-                raise InputError(f"{self.manifest}: some rows have features and others videos or frames")
-            self.frames = FrameSettings(PRECOMPUTED)
-        elif self.recipe.frames and self.kinds["pictures"]:
-            self.frames = self.recipe.frames
-        elif self.recipe.frames and self.kinds["links"]:
-            raise InputError(
-                f"{self.manifest}: its videos are links; fetch them with `fastdims download`, "
-                "or leave them out with --set model.frame_feature_size=0"
-            )
 
     def _rows(self) -> Iterator[Row]:
         for row in read_manifest(self.manifest, self.recipe.columns, need_title=self.recipe.need_title):
@@ -131,75 +198,88 @@ class _Job:
             self.kinds["untitled"] += not row.title
             yield row
 
-    def encode_frames(self, rank: int, processes: int) -> None:
-        from fastdims.backbones.backbone import load_backbone
-        from fastdims.backbones.image_text import is_image_text
-        from fastdims.data.candidates import CandidateReader
-        from fastdims.data.frame_shards import write_frame_shard
+    def _frames_to_encode(self) -> FrameSettings | None:
+        if not self.recipe.frames:
+            return None
+        if self.kinds["features"] and self.kinds["pictures"]:
+            raise InputError(f"{self.manifest}: some rows have features and others videos or frames")
+        if self.kinds["features"]:
+            return FrameSettings(PRECOMPUTED)
+        if self.kinds["pictures"]:
+            return self.recipe.frames
+        if self.kinds["links"]:
+            raise InputError(
+                f"{self.manifest}: its videos are links; fetch them with `fastdims download`, "
+                "or leave them out with --set model.frame_feature_size=0"
+            )
+        return None
 
-        frames = self.frames
-        assert frames
-        device, saved = pick_device(self.recipe.device), self.recipe.saved_backbone
-        reader = CandidateReader(
-            frames, device, lambda: load_backbone(frames, device, saved), frames.train_backbone
-        )
-        method = asdict(frames), _local_weights(frames.backbone)
-        reads_text = is_image_text(frames.backbone)
+    def _encode_frames(self, share: _Share, retry: bool) -> None:
+        from fastdims.backbones.description import BackboneDescription
+        from fastdims.data.frame_shards import FrameEncoder
+
+        assert self.frames
+        given = self.recipe.backbone if self.frames == self.recipe.frames else None
+        self.backbone = given or BackboneDescription.of(self.frames.backbone)
+        encoder = FrameEncoder(self.frames, self.backbone, pick_device(self.recipe.device))
         with progress("Encoding frames", sum(self.text_shards.values())) as advance:
             for number, text in enumerate(self.text_shards):
                 rows = shards.read_rows(text)
-                inputs = [
-                    ([(file, file_state(file)) for file in (*row.files, row.cover) if file], row.cover_index)
-                    for row in rows
-                ]
-                articles = {"articles": [row.content for row in rows]} if reads_text else []
-                path = self._path("frames", method, inputs, articles)
-                self.frame_shards[text] = path
-                if number % processes == rank and not shards.is_whole(path):
-                    write_frame_shard(path, rows, reader, advance)
-                else:
+                self.frame_sources[text] = encoder.sources(rows)
+                self.frame_shards[text] = path = text.with_name(encoder.file_name(self.frame_sources[text]))
+                if not share.has(number) or (
+                    encoder.is_current(path, rows) if retry else shards.is_whole(path)
+                ):
                     advance(len(rows))
+                else:
+                    encoder.write(path, rows, advance)
 
-    def finish(self) -> Prepared:
-        listed, sizes, totals = [], set(), Counter[str]()
+    def _finish(self, outputs: Outputs) -> Prepared:
+        listed, sizes, notes, totals = [], set(), [], Counter[str]()
         for text, count in self.text_shards.items():
-            frames, failed = self.frame_shards.get(text), []
+            frames, failed = self.frame_shards.get(text), {}
             if frames:
                 summary = shards.read_frame_summary(frames)
-                if summary["failed"]:
-                    self.bad += shards.failures(shards.read_rows(text), summary)
-                failed = [place for place, _ in summary.pop("failed")]
-                sizes.add(summary.pop("feature_size"))
-                totals.update(summary)
-            listed.append(Shard(text.name, frames.name if frames else None, count, failed))
+                if failed := dict(summary["failed"]):
+                    rows = shards.read_rows(text)
+                    self.bad += [
+                        BadRow(rows[index].number, rows[index].id, cause) for index, cause in failed.items()
+                    ]
+                sizes.add(summary["feature_size"])
+                notes += summary["notes"]
+                totals.update(summary["counts"])
+            sources = [text.name, self.frame_sources.get(text)]
+            listed.append(Shard(text.name, frames.name if frames else None, count, list(failed), sources))
         if len(sizes := sizes - {0}) > 1:
             raise InputError(f"{self.manifest}: its features differ in size: {sorted(sizes)}")
         prepared = Prepared(
-            self.out,
-            str(self.manifest),
-            listed,
+            folder=self.out,
+            manifest=str(self.manifest),
+            shards=listed,
             frames=self.frames if sizes else None,
+            backbone=self.backbone.stored() if sizes and self.backbone else None,
             feature_size=max(sizes, default=0),
             titled=not self.kinds["untitled"],
             with_frames=totals["with_frames"],
             labelled=totals["labelled"],
-            cover_similarity=totals["cover_cosine_sum"] / n if (n := totals["cover_images"]) else None,
+            unmatched=totals["unmatched"],
+            cover_similarity=totals["cosine_sum"] / totals["matched"] if totals["matched"] else None,
             skipped=len(self.bad),
         )
-        report(self.manifest, self.bad, len(prepared), self.out / "skipped.jsonl")
+        report(self.manifest, self.bad, len(prepared), self.out / shards.SKIPPED)
+        if notes:
+            log.warning(
+                f"{self.manifest}: {len(notes):,} notes on its videos, such as: {' '.join(notes[:3])}"
+            )
+        if prepared.unmatched:
+            log.warning(
+                f"{self.manifest}: the covers of {prepared.unmatched:,} rows match none of their candidate "
+                "frames, so those rows have no cover label"
+            )
         lines = (json_line({"row": row.number, "id": row.id, "cause": row.cause}) for row in sorted(self.bad))
-        write_bytes(self.out / "skipped.jsonl", "".join(lines).encode())
-        index = {"format_version": shards.FORMAT_VERSION, "tokenizer": TOKENIZER} | asdict(prepared)
-        write_json(self.out / shards.INDEX, {key: value for key, value in index.items() if key != "folder"})
-        distributed.barrier()
-        current = {*self.text_shards, *self.frame_shards.values()}
-        for pattern in ("text-*.safetensors", "frames-*.safetensors", ".*.partial.safetensors"):
-            for stale in set((self.out / "shards").glob(pattern)) - current:
-                stale.unlink(missing_ok=True)
+        outputs.write_bytes(shards.SKIPPED, "".join(lines).encode())
+        outputs.write_json(shards.INDEX, prepared.stored())
         return prepared
-
-    def _path(self, kind: str, *inputs: Any) -> Path:
-        return self.out / "shards" / f"{kind}-{digest(shards.FORMAT_VERSION, inputs)}.safetensors"
 
 
 def _chunks(rows: Iterable[Row], average: int) -> Iterator[list[Row]]:
@@ -207,16 +287,9 @@ def _chunks(rows: Iterable[Row], average: int) -> Iterator[list[Row]]:
     chunk: list[Row] = []
     for row in rows:
         chunk.append(row)
-        if len(chunk) >= 3 * average or (
-            len(chunk) > average // 8 and zlib.crc32(row.content.encode()) % average == 0
-        ):
+        ends_here = len(chunk) > average // 8 and zlib.crc32(row.content.encode()) % average == 0
+        if ends_here or len(chunk) >= 3 * average:
             yield chunk
             chunk = []
     if chunk:
         yield chunk
-
-
-def _local_weights(backbone: str) -> list[Any]:
-    """The state of a backbone that is a folder, such as timm's `local-dir:PATH`."""
-    files = Path(backbone.removeprefix("local-dir:")).glob("*.*")
-    return [(file.name, file_state(str(file))) for file in sorted(files)]

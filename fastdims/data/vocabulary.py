@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fastdims.io.files import reading, write_bytes
+from fastdims.io.files import reading
 from fastdims.model.config import BOS, EOS, PAD, UNK
 from fastdims.settings import TextSettings
 
@@ -70,8 +70,9 @@ class Vocabulary:
         with reading(path):
             return cls(json.loads(path.read_bytes()))
 
-    def save(self, path: Path) -> None:
-        write_bytes(path, json.dumps(self.words, ensure_ascii=False, indent=0).encode())
+    def serialised(self) -> bytes:
+        """The content of the file that `load` reads."""
+        return json.dumps(self.words, ensure_ascii=False, indent=0).encode()
 
     def encode(self, texts: Texts, source_width: int, target_width: int) -> tuple[np.ndarray, np.ndarray]:
         """`Batch.source` [rows, source_width] and `Batch.target` [rows, target_width + 1], as int32."""

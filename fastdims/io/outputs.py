@@ -157,9 +157,15 @@ class Outputs:
         """Writes a whole JSON file, and returns its path."""
         return self.write_bytes(name, json_bytes(value))
 
-    def growing(self, name: str) -> Path:
-        """Claims a file that the caller will append to, such as a journal, and returns its path."""
-        self.check(name)
+    def growing(self, name: str, *, just_made: bool = False) -> Path:
+        """Claims a file that will be appended to, such as a journal, and returns its path.
+
+        Args:
+            name: The file.
+            just_made: A library that names its own files has just made it for this job.
+        """
+        if not just_made:
+            self.check(name)
         (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         self._record(name, _ANY_CONTENT)
         return path
@@ -217,7 +223,7 @@ class Outputs:
 
     def _record_adopted(self) -> None:
         while self._adopted:
-            if (path := self.folder / (name := self._adopted.pop())).is_file():
+            if (path := self.folder / (name := self._adopted.pop())).is_file() and not self.owns(name):
                 self._record(name, _content_hash(path))
 
     def _record(self, name: str, content: str | None) -> None:

@@ -1,7 +1,5 @@
 """A cover score that starts from an image-text model's match of the frame and the article."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -21,16 +19,9 @@ class PretrainedMatch(Hubness):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self.register_buffer("trust", torch.ones(()))
-        self.register_load_state_dict_pre_hook(_from_format_1)
 
     def forward(self, learned: Tensor, frames: Tensor, similarity: Tensor) -> Tensor:
         """learned and similarity are [B, N], and frames [B, N, F]. The -inf of padding stays."""
         excess = similarity - self.level(F.normalize(frames.to(learned.dtype), dim=2), _DEVIATIONS)
         trusted = learned if self.training else (self.trust * learned).where(learned > -torch.inf, learned)
         return trusted.add(excess, alpha=_SCALE)
-
-
-def _from_format_1(match: PretrainedMatch, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Models of format 1 have none of these. A new module's give the plain cosine that they used."""
-    if not any(name.startswith(prefix) for name in weights):
-        weights |= PretrainedMatch(len(match.mean)).state_dict(prefix=prefix)

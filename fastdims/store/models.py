@@ -48,7 +48,8 @@ class StoredModel:
             raise InputError(f"{path}: not a model folder, as it has no {CONFIG}")
         with reading(config):
             header = json.loads(config.read_bytes())
-            found = model_kind(header)
+            # A damaged or newer config of ours is better reported as that.
+            found = model_kind(header) or (kind if "format_version" in header else None)
         if found != kind:
             origin = f", but by `{_COMMANDS[found]}`" if found in _COMMANDS else ""
             raise InputError(f"{path}: not a model made by `{_COMMANDS[kind]}`{origin}")

@@ -14,6 +14,7 @@ from fastdims.io.files import peek_json
 from fastdims.io.migrations import model_kind
 from fastdims.io.outputs import Inputs, Outputs, files_in
 from fastdims.store.layout import (
+    BACKBONE,
     CONFIG,
     FILES,
     LAST_CHECKPOINT,
@@ -105,6 +106,8 @@ def put_in_place(outputs: Outputs, staged: Path, remove_others: bool = True) -> 
 def _files_of_the_model(folder: Path) -> list[str]:
     kind, run = held_kind(folder), _run_record(folder)
     names = names_of(folder, kind) if kind in FILES else []
+    if "recipe" not in _metadata(folder / BACKBONE):  # not every model has one
+        names = [name for name in names if name != BACKBONE]
     if run.get("finished"):
         names += [RUN, LAST_CHECKPOINT, *map(epoch_file, run.get("best", ()))]
     elif run:
@@ -119,10 +122,15 @@ def _run_record(folder: Path) -> dict:
 
 
 def _epochs_done(folder: Path) -> int:
-    damaged = (OSError, SafetensorError, KeyError, TypeError, ValueError)
-    with suppress(*damaged), safe_open(folder / LAST_CHECKPOINT, "np") as file:
-        return len(json.loads(file.metadata()["run"])["position"]["epochs"])
+    with suppress(KeyError, TypeError, ValueError):
+        return len(json.loads(_metadata(folder / LAST_CHECKPOINT)["run"])["position"]["epochs"])
     return 0
+
+
+def _metadata(path: Path) -> dict[str, str]:
+    with suppress(OSError, SafetensorError), safe_open(path, "np") as file:
+        return file.metadata() or {}
+    return {}
 
 
 def _summarizer_files(folder: Path) -> list[str]:

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from fastdims.text.words import split_sentences
+from fastdims.text.sentences import split_sentences
 from fastdims.training.metrics import rouge_words
 
 _MAX_SENTENCES = 500
 
 
 def lead(article: str) -> str:
+    """The article's first sentence."""
     return split_sentences(article)[0]
 
 
@@ -27,10 +28,10 @@ def text_rank(article: str, damping: float = 0.85) -> str:
 
 
 def chance(frame_count: np.ndarray) -> np.ndarray:
-    """Cover scores [rows, N] that are all equal."""
-    return np.where(np.arange(frame_count.max()) < frame_count[:, None], 0.0, -np.inf)
+    """A score for each position [N], all equal. `frame_count` [rows] has each row's number of candidates."""
+    return np.zeros(frame_count.max())
 
 
 def best_position(frame_count: np.ndarray, covers: np.ndarray) -> np.ndarray:
-    """Cover scores by how often each position is the cover in these very rows, which flatters it."""
-    return chance(frame_count) + np.bincount(covers, minlength=frame_count.max())
+    """A score for each position [N]: how often it is among `covers` [rows], the very ones that are scored."""
+    return np.bincount(covers, minlength=frame_count.max()).astype(float)

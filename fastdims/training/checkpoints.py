@@ -3,19 +3,30 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor
 
 from fastdims.errors import InputError
-from fastdims.io.files import check_version, read_versioned, reading, write_bytes, write_json
-from fastdims.store import folder
+from fastdims.io.files import reading
+from fastdims.io.migrations import migrated, read_migrated, stamped
+from fastdims.io.outputs import Outputs
+from fastdims.store.layout import LAST_CHECKPOINT, RUN, WEIGHTS, epoch_file
+from fastdims.store.models import weights_bytes
 
-FORMAT_VERSION = 1
-RECORD, LAST = "training.json", "checkpoints/last.safetensors"
-_MODEL_FILES = (folder.WEIGHTS, folder.CONFIG, folder.VOCABULARY, folder.BACKBONE)
-_LEFTOVERS = (".*.partial.*", "checkpoints/.*.partial.*")
+
+class Identity(NamedTuple):
+    """What tells one run from another."""
+
+    digest: str
+    """Of the settings, the sources of the data, and the starting model."""
+    rows: list[int]
+    """How many rows were usable and labelled. The same files give more once they can all be read."""
+
+    def is_of(self, record: dict[str, Any]) -> bool:
+        """Whether the content of a `training.json` is this run's."""
+        return record.get("identity") == self.digest and record.get("rows", self.rows) == self.rows
 
 
 @dataclass
@@ -26,6 +37,9 @@ class Position:
     loss_sum: float = 0.0
     """Over the steps of this epoch so far."""
     epochs: list[dict[str, Any]] = field(default_factory=list)
+    """The scores of each finished epoch."""
+    groups_by_frames: bool = True
+    """Whether rows with very many frames get batches of their own, which changes the steps of an epoch."""
 
     def best(self, count: int) -> list[int]:
         """The numbers of the best epochs; of equals, the one with the lower validation loss."""
@@ -33,97 +47,91 @@ class Position:
         return [epoch["epoch"] for epoch in ranked[:count]]
 
 
-def finished_epochs(out: Path, identity: str) -> list[dict[str, Any]] | None:
-    """The scores of this very run, if the folder holds it finished."""
-    record = _read_record(out)
-    return record.get("epochs") if record.get("identity") == identity else None
+class Checkpoint(NamedTuple):
+    """All that a run needs to go on."""
 
-
-def check_free(out: Path, overwrite: bool, identity: str | None = None) -> bool:
-    """Refuses a folder that holds another model. Returns whether it holds this run, unfinished."""
-    if out.exists() and not out.is_dir():
-        raise InputError(f"{out}: not a folder")
-    record = _read_record(out)
-    unfinished = record.get("finished") is False
-    # Repeating a command resumes it, even one that said to overwrite.
-    if unfinished and identity in (None, record["identity"]):
-        return True
-    held = (folder.WEIGHTS, LAST) if unfinished else (*_MODEL_FILES, RECORD, LAST)
-    if overwrite or not any((out / name).exists() for name in held):
-        return False
-    if unfinished:
-        raise InputError(
-            f"{out} holds an unfinished run of other data or settings; repeat those, or --overwrite"
-        )
-    raise InputError(f"{out} already holds a model; choose another folder, or pass --overwrite")
-
-
-def kept_checkpoints(model: Path) -> list[Path]:
-    """The weights of the best epochs, best first."""
-    record = read_versioned(model / RECORD, FORMAT_VERSION)
-    if not record.get("best"):
-        raise InputError(f"{model}: its training has not finished")
-    return [_epoch_file(model, epoch) for epoch in record["best"]]
+    position: Position
+    state: dict[str, Tensor]
+    """Of the `TrainingStep`."""
+    kernels: dict[str, bool]
+    """Which kernels the run had chosen to use."""
 
 
 class Checkpoints:
-    def __init__(self, out: Path, identity: str, keep: int):
-        self.out, self.identity, self.keep = out, identity, keep
+    """Writes one run's files.
 
-    def begin(self, resume: bool) -> None:
-        ours = (*_MODEL_FILES, "checkpoints/epoch-*.safetensors", LAST, "logs/events.out.tfevents.*")
-        for pattern in _LEFTOVERS if resume else (*_LEFTOVERS, *ours):
-            for file in self.out.glob(pattern):
-                file.unlink()
-        self._record(finished=False)
+    Args:
+        outputs: The run's folder, entered.
+        identity: The run's.
+        keep: How many of the best epochs to keep.
 
-    def load(self) -> tuple[Position, dict[str, Tensor]] | None:
-        if not (path := self.out / LAST).exists():
+    Example:
+        >>> checkpoints.save_epoch(position, weights)
+        >>> checkpoints.save(Checkpoint(position, step.state_dict(), kernels))
+    """
+
+    def __init__(self, outputs: Outputs, identity: Identity, keep: int):
+        self.outputs, self.identity, self.keep = outputs, identity, keep
+
+    def begin(self, files: dict[str, bytes]) -> None:
+        """Marks the folder as this run's, and writes the model's files that training does not change."""
+        self._write_record(finished=False)
+        for name, data in files.items():
+            self.outputs.write_bytes(name, data)
+
+    def load(self) -> Checkpoint | None:
+        """The last checkpoint, if there is one."""
+        if not (path := self.outputs.folder / LAST_CHECKPOINT).exists():
             return None
         with reading(path), safetensors.safe_open(path, "pt") as file:
-            header = check_version(json.loads(file.metadata()["run"]), path, FORMAT_VERSION)
-            return Position(**header["position"]), safetensors.torch.load_file(path)
+            header = migrated("checkpoint", json.loads(file.metadata()["run"]), path)
+            return Checkpoint(
+                Position(**header["position"]), safetensors.torch.load_file(path), header["kernels"]
+            )
 
     def save_epoch(self, position: Position, weights: dict[str, Tensor]) -> None:
-        """Comes before `save`, so that a run killed between the two writes the same files again."""
+        """Keeps a good epoch. Call it before `save`: a run killed between the two writes it again."""
         epoch, best = len(position.epochs), position.best(self.keep)
         if epoch in best:
-            data = _serialised(weights)
-            write_bytes(_epoch_file(self.out, epoch), data)
+            data = weights_bytes(weights)
+            self.outputs.write_bytes(epoch_file(epoch), data)
             if epoch == best[0]:
-                write_bytes(self.out / folder.WEIGHTS, data)
+                self.outputs.write_bytes(WEIGHTS, data)
 
-    def save(self, position: Position, state: dict[str, Tensor]) -> None:
-        header = {"format_version": FORMAT_VERSION, "position": asdict(position)}
-        write_bytes(self.out / LAST, _serialised(state, {"run": json.dumps(header)}))
-        self._prune(position)
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Replaces the last checkpoint."""
+        header = stamped(
+            "checkpoint", {"position": asdict(checkpoint.position), "kernels": checkpoint.kernels}
+        )
+        self.outputs.write_bytes(
+            LAST_CHECKPOINT, weights_bytes(checkpoint.state, {"run": json.dumps(header)})
+        )
+        self._prune(checkpoint.position)
 
     def finish(self, position: Position) -> None:
+        """Records the scores, and drops the last checkpoint."""
         self._prune(position)
-        self._record(finished=True, best=position.best(self.keep), epochs=position.epochs)
-        (self.out / LAST).unlink()
+        self._write_record(finished=True, best=position.best(self.keep), epochs=position.epochs)
+        self.outputs.remove(LAST_CHECKPOINT)
 
     def _prune(self, position: Position) -> None:
-        for epoch in position.best(len(position.epochs))[self.keep :]:
-            _epoch_file(self.out, epoch).unlink(missing_ok=True)
+        self.outputs.remove(*map(epoch_file, position.best(len(position.epochs))[self.keep :]))
 
-    def _record(self, **fields: Any) -> None:
-        write_json(self.out / RECORD, {"format_version": FORMAT_VERSION, "identity": self.identity} | fields)
-
-
-def diverged() -> InputError:
-    return InputError("training diverged, and nothing that is not finite was saved; lower the learning_rate")
+    def _write_record(self, **fields: Any) -> None:
+        record = {"identity": self.identity.digest, "rows": self.identity.rows} | fields
+        self.outputs.write_json(RUN, stamped("run", record))
 
 
-def _serialised(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    if not folder.all_finite(tensors):
-        raise diverged()
-    return safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()}, metadata)
+def kept_checkpoints(model: Path) -> list[Path]:
+    """The files of a finished run's best epochs, best first."""
+    record = read_migrated("run", model / RUN)
+    if not record.get("best"):
+        raise InputError(f"{model}: its training has not finished")
+    return [model / epoch_file(epoch) for epoch in record["best"]]
 
 
-def _read_record(out: Path) -> dict[str, Any]:
-    return read_versioned(out / RECORD, FORMAT_VERSION) if (out / RECORD).exists() else {}
+def check_free(out: Path, overwrite: bool) -> None:
+    from fastdims.store.saving import held_kind, occupied
 
-
-def _epoch_file(out: Path, epoch: int) -> Path:
-    return out / "checkpoints" / f"epoch-{epoch:03}.safetensors"
+    if held_kind(out) and not overwrite:
+        raise occupied(out)

@@ -1,7 +1,9 @@
 """A model's ROUGE and cover ranking on a corpus, beside the baselines."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,18 @@ from typing import Any
 import numpy as np
 
 from fastdims.data.dataset import Dataset
-from fastdims.data.manifest import Row
+from fastdims.data.manifest import Row, read_manifest
 from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.errors import InputError
 from fastdims.io.files import json_line, write_bytes
+from fastdims.io.outputs import check_file
 from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import log, progress
+from fastdims.settings import FrameSettings
 from fastdims.store.folder import LoadedModel, ModelFolder
-from fastdims.text.words import Article
+from fastdims.store.layout import WEIGHTS
+from fastdims.text.spelling import Article
 from fastdims.training import baselines
 from fastdims.training.checkpoints import kept_checkpoints
 from fastdims.training.metrics import RECALL_AT, ROUGE_TYPES, bootstrap_interval, ranking, rouge
@@ -38,13 +43,15 @@ class Scores:
     predictions: Sequence[dict[str, Any]] = ()
 
     def means(self) -> dict[str, float]:
+        """Each figure's mean over the rows."""
         return {
-            n: float(mean)
+            name: float(mean)
             for names, table in self._tables()
-            for n, mean in zip(names, table.mean(0), strict=True)
+            for name, mean in zip(names, table.mean(0), strict=True)
         }
 
     def with_intervals(self) -> dict[str, dict[str, float]]:
+        """Each figure's `mean`, and the `low` and `high` of its 95% bootstrap interval."""
         return {
             name: {"mean": float(mean), "low": float(low), "high": float(high)}
             for names, table in self._tables()
@@ -67,75 +74,158 @@ def evaluate(
     columns: Mapping[str, str] | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """Means and 95% intervals of each system. `checkpoints` averages the scores of the kept epochs."""
-    folder, chosen = ModelFolder.open(model).for_inference(settings or {}), pick_device(device)
-    if predictions and Path(predictions).resolve() == Path(data).resolve():
-        raise InputError(f"{predictions}: the predictions would replace the data")
-    files = kept_checkpoints(folder.path) if checkpoints else [None]
-    config, first = folder.settings.model, folder.weights(files[0])
-    frames = folder.settings.frames if config.sees_video else None
-    prepared = load(Path(data), Recipe(frames, config.summary, columns or {}, device, folder.saved_backbone))
-    if frames:
-        require_frames(prepared, frames, config.frame_feature_size)
-        if not prepared.frames:
-            log.warning(f"{data}: the model was trained with video, and these rows have none")
-    dataset = Dataset(prepared, folder.vocabulary, folder.settings, chosen)
+    """Scores a model's summaries and covers, beside the baselines.
+
+    Args:
+        model: Its folder or Hub name.
+        data: A manifest or a prepared folder.
+        settings: Changes to the search and to what the model reads, by the keys of `--set`.
+        checkpoints: Average the scores of the kept epochs.
+        predictions: A JSON Lines file for each row's result. Only an earlier such file is replaced.
+        with_baselines: Also score the lead sentence, TextRank, chance and the best position.
+        columns: The manifest's names for fields, as in `{"content": "story"}`.
+        device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+
+    Returns:
+        Counts of rows and candidates, and in `systems` the `mean`, `low` and `high` of each system's figures.
+        The last two are a 95% interval.
+
+    Example:
+        >>> evaluate("model", "test.jsonl")["systems"]["DIMS"]["map"]["mean"]
+    """
+    trained, chosen = ModelFolder.open(model), pick_device(device)
+    folder = trained.for_inference(settings or {})
+    if predictions:
+        check_file(Path(predictions), [data], is_own=_holds_predictions)
+    files = kept_checkpoints(folder.path) if checkpoints else [folder.path / WEIGHTS]
+    loaded = LoadedModel(folder, folder.weights(files[0]), chosen)
+    if not Path(data).is_dir() and _moves_candidates(trained.settings.frames, folder.settings.frames):
+        _refuse_cover_indices(Path(data), columns)
+    dataset = _dataset(folder, Path(data), columns, device)
     rows = np.arange(len(dataset))
 
-    loaded = LoadedModel(folder, first, chosen)
     runs = [score_model(loaded, folder, dataset, rows)]
     for file in files[1:]:
         loaded.load(folder.weights(file))
         runs.append(score_model(loaded, folder, dataset, rows))
-    if runs[0].summary is None and runs[0].cover is None:
+    best = runs[0]
+    if best.summary is None and best.cover is None:
         raise InputError(f"{data}: the model only chooses covers, and no row has one")
     if predictions and distributed.rank() == 0:
-        write_bytes(predictions, "".join(map(json_line, runs[0].predictions)).encode())
-    tables = {name: [getattr(run, name) for run in runs] for name in ("summary", "cover")}
-    averaged = {name: np.mean(own, axis=0) for name, own in tables.items() if own[0] is not None}
-    systems = {"DIMS": replace(runs[0], **averaged)}
+        write_bytes(predictions, "".join(map(json_line, best.predictions)).encode())
+    systems = {"DIMS": Scores(_mean([run.summary for run in runs]), _mean([run.cover for run in runs]))}
 
-    known = dataset.cover >= 0
-    if with_baselines and config.summary:
+    labelled = (dataset.cover >= 0) & (best.cover is not None)
+    counts, covers = dataset.frame_count[labelled], dataset.cover[labelled]
+    if with_baselines and folder.settings.model.summary:
         systems["Lead"] = _score_extract(baselines.lead, dataset, rows)
         systems["TextRank"] = _score_extract(baselines.text_rank, dataset, rows)
-    if with_baselines and runs[0].cover is not None:
-        counts, covers = dataset.frame_count[known], dataset.cover[known]
-        systems["Chance"] = Scores(cover=ranking(baselines.chance(counts), covers))
-        systems["Best position"] = Scores(cover=ranking(baselines.best_position(counts, covers), covers))
+    if with_baselines and len(covers):
+        systems["Chance"] = _score_positions(baselines.chance(counts), counts, covers)
+        systems["Best position"] = _score_positions(baselines.best_position(counts, covers), counts, covers)
+    candidates = counts if len(covers) else dataset.frame_count
     return {
         "rows": len(rows),
-        "skipped": prepared.skipped,
-        "cover_rows": 0 if runs[0].cover is None else int(known.sum()),
-        "most_candidates": int(dataset.frame_count.max()),
-        "cover_similarity": prepared.cover_similarity,
+        "skipped": dataset.prepared.skipped,
+        "cover_rows": len(covers),
+        "unmatched_covers": dataset.prepared.unmatched,
+        "fewest_candidates": int(candidates.min()),
+        "most_candidates": int(candidates.max()),
+        "cover_similarity": dataset.prepared.cover_similarity,
         "checkpoints": len(files),
         "systems": {name: scores.with_intervals() for name, scores in systems.items()},
     }
 
 
 def score_model(model: LoadedModel, folder: ModelFolder, dataset: Dataset, rows: np.ndarray) -> Scores:
-    """`rows` ascend. Each process predicts its share, and all get the whole result."""
+    """Predicts and scores some rows. Each process does its share, and all get the whole result.
+
+    Args:
+        model: The weights to score.
+        folder: Their settings and vocabulary.
+        dataset: The data.
+        rows: The numbers of the rows, ascending.
+
+    Returns:
+        Each row's figures and prediction.
+    """
     summary: dict[int, np.ndarray] = {}
     predictions, cover = {}, {}
     for window, advance in _my_share(dataset, rows, "Evaluating"):
         for batch in dataset.by_length(np.array(list(window)), model.batch_size):
             tokens, _, cover_scores = model(dataset.batch(batch))
-            for place, number in enumerate(batch.tolist()):
-                predictions[number] = own = dict[str, Any](id=window[number].id)
+            for index, number in enumerate(batch.tolist()):
+                row = window[number]
+                predictions[number] = predicted = dict[str, Any](id=row.id)
                 if tokens is not None:
-                    article = Article(window[number].content, folder.settings.text.source_length)
-                    words = folder.vocabulary.decode(tokens[place, 0].tolist(), article.words)
-                    own |= {"summary": "".join(article.spell(words)), "reference": window[number].title}
+                    article = Article(row.content, folder.settings.text.source_length)
+                    words = folder.vocabulary.decode(tokens[index, 0].tolist(), article.words)
+                    predicted |= {"summary": "".join(article.spell(words)), "reference": row.title}
                 if cover_scores is not None and (count := dataset.frame_count[number]):
-                    scores = cover_scores[place, :count].float().numpy()
-                    own |= {"cover_index": int(scores.argmax()), "cover_scores": scores.tolist()}
+                    scores = cover_scores[index, :count].float().numpy()
+                    predicted |= {"cover_index": int(scores.argmax()), "cover_scores": scores.tolist()}
                     if dataset.cover[number] >= 0:
                         cover[number] = ranking(scores[None], dataset.cover[number, None])[0]
             advance(len(batch))
         if folder.settings.model.summary:
             summary |= _rouge(window, [predictions[number]["summary"] for number in window])
     return Scores(_table(summary), _table(cover), _joined(predictions))
+
+
+def _dataset(
+    folder: ModelFolder, data: Path, columns: Mapping[str, str] | None, device: str | None
+) -> Dataset:
+    config = folder.settings.model
+    frames = folder.settings.frames if config.sees_video else None
+    recipe = Recipe(
+        frames, need_title=config.summary, columns=columns or {}, device=device, backbone=folder.backbone
+    )
+    prepared = load(data, recipe)
+    if frames:
+        require_frames(prepared, frames, config.frame_feature_size, folder.backbone)
+        if not prepared.frames:
+            log.warning(f"{data}: the model was trained with video, and these rows have none")
+    return Dataset(prepared, folder.vocabulary, folder.settings, pick_device(device))
+
+
+def _holds_predictions(path: Path) -> bool:
+    """Whether each line has just the fields that `score_model` gives, as no manifest's do."""
+    of_summary, of_cover = {"id", "summary", "reference"}, {"id", "cover_index", "cover_scores"}
+    forms = [of_summary, of_cover, of_summary | of_cover, {"id"}]
+    seen = []
+    with path.open("rb") as lines, suppress(ValueError, AttributeError):
+        seen = [forms.index(set(json.loads(line).keys())) for line in lines]
+    return path.stat().st_size == 0 or any(forms[form] != {"id"} for form in seen)
+
+
+def _moves_candidates(trained: FrameSettings, wanted: FrameSettings) -> bool:
+    """Whether candidate number n of a video would be another frame."""
+    if trained.sampler != wanted.sampler:
+        return True
+    return trained.count != wanted.count if trained.sampler == "evenly" else trained.step != wanted.step
+
+
+def _refuse_cover_indices(manifest: Path, columns: Mapping[str, str] | None) -> None:
+    for row in read_manifest(manifest, columns):
+        if isinstance(row, Row) and row.video and row.cover_index >= 0:
+            raise InputError(
+                f"{manifest}, row {row.number}: its cover_index counts the model's own candidates, and "
+                "would name another frame with this sampler, count or step. Keep those, or give the row "
+                "a cover image instead"
+            )
+
+
+def _mean(tables: list[Any]) -> np.ndarray | None:
+    return None if tables[0] is None else np.mean(tables, axis=0)
+
+
+def _score_positions(by_position: np.ndarray, counts: np.ndarray, covers: np.ndarray) -> Scores:
+    """Of a baseline that gives every row the same scores. Rows are not padded to the longest."""
+    table = np.empty((len(covers), len(COVER_METRICS)))
+    for count in np.unique(counts):
+        rows = counts == count
+        table[rows] = ranking(np.broadcast_to(by_position[:count], (rows.sum(), count)), covers[rows])
+    return Scores(cover=table)
 
 
 def _score_extract(extract: Callable[[str], str], dataset: Dataset, rows: np.ndarray) -> Scores:

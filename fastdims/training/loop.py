@@ -1,21 +1,20 @@
 """Training, from a manifest to a model folder."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from fastdims.data.prepare import Recipe
-from fastdims.data.shards import digest, file_state
 from fastdims.errors import InputError
-from fastdims.io.outputs import Outputs
-from fastdims.runtime import distributed
+from fastdims.ops import trust
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import log
 from fastdims.settings import Settings
-from fastdims.store.folder import WEIGHTS, ModelFolder
-from fastdims.training.checkpoints import Checkpoints, check_free, finished_epochs
+from fastdims.store.folder import ModelFolder
+from fastdims.store.layout import FILES
+from fastdims.training.checkpoints import Checkpoints
+from fastdims.training.destination import Destination
+from fastdims.training.logs import Logs
 from fastdims.training.plan import make_plan
 from fastdims.training.run import Run
 
@@ -34,48 +33,63 @@ def train(
     keep_finished: bool = False,
     tensorboard: bool = False,
 ) -> list[dict[str, Any]]:
-    """Trains a model, or resumes the same run if it was stopped. Returns each epoch's scores.
+    """Trains a model, or resumes the same run if it was stopped.
 
-    `settings` changes the preset, or with `init` the settings of the model to fine-tune. A folder that
-    holds a model is refused, unless `overwrite`, or `keep_finished` and the model is that of this same run.
+    Args:
+        data: A manifest or a prepared folder.
+        valid: The data that picks the best epoch. None holds out 5% of `data`.
+        out: The model's folder. One that holds a model is refused.
+        settings: Changes to the preset, or with `init` to that model's settings, by the keys of `--set`.
+        preset: `default` or `paper`.
+        init: The folder or Hub name of a model to fine-tune.
+        columns: The manifest's names for fields, as in `{"content": "story"}`.
+        device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+        overwrite: Replace the model in `out` once the new one is whole.
+        keep_finished: If `out` holds this very run finished, return its scores.
+        tensorboard: Write the scores to `out/logs` as they come.
+
+    Returns:
+        Each epoch's number, losses and validation scores.
+
+    Example:
+        >>> epochs = train("train.jsonl", "valid.jsonl", "model", {"epochs": 5})
+        >>> epochs[-1]["valid_loss"]
     """
     out, start = Path(out), ModelFolder.open(init) if init else None
     if start and (preset or start.path.resolve() == out.resolve()):
         raise InputError("fine-tuning takes no preset, and needs a new folder for the model")
-    base = start.settings if start else Settings.preset(preset or "default")
+    base = start.settings if start else Settings.preset(preset)
     if start and not base.model.sees_video:  # it may meet its first videos
         base = base.change({"frame_feature_size": 1, "cover": True})
-    if not keep_finished:
-        check_free(out, overwrite)
-    writer_class = _writer_class() if tensorboard else None
-    chosen = pick_device(device)
-    recipe = Recipe(None, columns=columns or {}, device=device)
-    plan = make_plan(Path(data), Path(valid) if valid else None, out, base, settings or {}, start, recipe)
+    start_files = [start.path / name for name in FILES["dims"]] if start else []
+    destination = Destination(out, overwrite, inputs=[data, valid, *start_files])
+    destination.check(may_be_finished=keep_finished)
+    logs, chosen = Logs(tensorboard), pick_device(device)
+    plan = make_plan(
+        data=Path(data),
+        valid=Path(valid) if valid else None,
+        out=out,
+        base=base,
+        changes=settings or {},
+        start=start,
+        recipe=Recipe(None, columns=columns or {}, device=device),
+    )
 
-    settled = plan.model.settings
-    inputs = [part and part.fingerprint for part in (plan.train, plan.valid)]
-    origin = start and file_state(str(start.path / WEIGHTS))
-    identity = digest(asdict(settled.change({"checkpoint_minutes": 0})), inputs, origin)
-    if keep_finished and not overwrite and (epochs := finished_epochs(out, identity)):
+    identity = plan.identity()
+    is_done = destination.complete_replacement(identity) or (keep_finished and not overwrite)
+    if is_done and (epochs := destination.finished_epochs(identity)):
         return epochs
-    with Outputs(out, "train", together=True), ExitStack() as stack:
-        resume = check_free(out, overwrite, identity)
-        distributed.barrier()
-        run = Run(plan, chosen, Checkpoints(out, identity, settled.training.keep))
-        run.begin(start, plan.saved_backbone, resume)
-        writer = None
-        if writer_class and run.leads:
-            writer = stack.enter_context(writer_class(str(out / "logs"), purge_step=run.position.step + 1))
+    with destination.training(identity) as outputs:
+        checkpoints = Checkpoints(outputs, identity, plan.model.settings.training.keep)
+        saved = checkpoints.load()
         try:
-            return run.to_the_end(writer)
+            with trust.pinned(saved.kernels if saved else {}):
+                run = Run(plan, chosen, checkpoints, saved)
+                del saved  # three times the size of the model
+                with logs.writing(outputs, run.position.step):
+                    epochs = run.to_the_end(logs)
         except KeyboardInterrupt:
             log.warning("Stopped. The same command resumes from the last checkpoint.")
             raise
-
-
-def _writer_class() -> Any:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise InputError("for TensorBoard logs, install fastdims with its [tensorboard] extra") from None
-    return SummaryWriter
+    log.info(f"The model in {out} is that of epoch {run.position.best(1)[0]}.")
+    return epochs

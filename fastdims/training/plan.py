@@ -5,26 +5,42 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fastdims.backbones.image_text import is_image_text
+from fastdims.backbones.description import BackboneDescription
 from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
+from fastdims.io.keys import digest, file_state
 from fastdims.runtime.progress import log
-from fastdims.settings import PRECOMPUTED, FrameSettings, Settings
+from fastdims.settings import FrameSettings, Settings
 from fastdims.store.folder import ModelFolder
+from fastdims.store.layout import WEIGHTS
+from fastdims.training.checkpoints import Identity
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What a run trains, on what, and from where."""
+
     model: ModelFolder
     """Yet to be written."""
     train: Prepared
     valid: Prepared | None
-    saved_backbone: Path | None
+    start: ModelFolder | None
+    """The model that is fine-tuned."""
+
+    def identity(self) -> Identity:
+        """What makes a later command the same run."""
+        settings = self.model.settings.change({"checkpoint_minutes": 0})
+        parts = (self.train, self.valid)
+        data = [part.fingerprint if part else None for part in parts]
+        origin = file_state(self.start.path / WEIGHTS) if self.start else None
+        rows = [count for part in parts if part for count in (len(part), part.labelled)]
+        return Identity(digest(settings.as_key(), data, origin), rows)
 
 
 def make_plan(
+    *,
     data: Path,
     valid: Path | None,
     out: Path,
@@ -33,46 +49,65 @@ def make_plan(
     start: ModelFolder | None,
     recipe: Recipe,
 ) -> Plan:
-    settings, saved = base.change(changes), None
-    keeps_frames = start is not None and start.settings.model.sees_video
-    if start and keeps_frames:
-        saved, known = start.saved_backbone, start.settings.frames
-        if (
-            settings.frames.backbone != known.backbone
-            or known.train_backbone > settings.frames.train_backbone
-        ):
-            raise InputError(
-                f"{start.path}: fine-tuning cannot change to {settings.frames.differences(known)}"
-            )
-    frames = settings.frames if settings.model.sees_video else None
-    recipe = replace(recipe, frames=frames, need_title=settings.model.summary, saved_backbone=saved)
+    """Prepares the data, and gives the model the vocabulary and the parts that it calls for.
+
+    Args:
+        data: The manifest or prepared folder to train on.
+        valid: The one to validate on, if any.
+        out: The model's folder.
+        base: The preset, or the settings of `start`.
+        changes: The user's changes to `base`.
+        start: The model to fine-tune, if any.
+        recipe: The columns and the device to read manifests with.
+
+    Returns:
+        The plan. Nothing has been written to `out`.
+    """
+    settings = base.change(changes)
+    known_backbone = start.backbone if start else None
+    if start and known_backbone:
+        _require_same_backbone(start, settings.frames)
+    wanted = settings.frames if settings.model.sees_video else None
+    recipe = replace(recipe, frames=wanted, need_title=settings.model.summary, backbone=known_backbone)
     train = load(data, recipe)
 
-    used = train.frames if frames else None
-    if used:
-        # Prepared data brings its own frame settings, unless the user asked for others.
-        asked = {key: value for key, value in Settings.flatten(changes).items() if key.startswith("frames.")}
-        wanted = replace(settings, frames=used).change(asked).frames
-        require_frames(train, settings.frames if keeps_frames else wanted, train.feature_size)
-        if used.train_backbone and (used.backbone in ("pixels", PRECOMPUTED) or is_image_text(used.backbone)):
-            raise InputError(f"only a timm backbone can be trained, not {used.backbone}")
-    if used and settings.model.cover and not train.labelled:
-        log.warning(
-            f"{data}: no row has a cover or cover_index, so the model will not learn to choose covers"
-        )
-    if not (settings.model.summary or (used and train.labelled)):
+    frames, backbone = (train.frames if wanted else None), None
+    if frames and train.backbone:
+        if known_backbone:
+            required = settings.frames
+        else:  # Prepared data brings its own frame settings, unless the user asked for others.
+            asked = {
+                key: value for key, value in Settings.flatten(changes).items() if key.startswith("frames.")
+            }
+            required = replace(settings, frames=frames).change(asked).frames
+        require_frames(train, required, train.feature_size, known_backbone)
+        backbone = known_backbone or BackboneDescription(**train.backbone)
+        if frames.train_backbone and not backbone.network.is_copied:
+            raise InputError(f"only a timm backbone can be trained, not {frames.backbone}")
+    has_covers = bool(frames and train.labelled)
+    if frames and settings.model.cover and not has_covers:
+        log.warning(f"{data}: no row has a cover label, so the model will not learn to choose covers")
+    if not (settings.model.summary or has_covers):
         raise InputError(f"{data}: a model that writes no summary needs rows with frames and a cover")
-    checked = load(valid, replace(recipe, frames=used)) if valid else None
-    if checked and used:
-        require_frames(checked, used, train.feature_size)
+    validation = load(valid, replace(recipe, frames=frames, backbone=backbone)) if valid else None
+    if validation and frames:
+        require_frames(validation, frames, train.feature_size, backbone)
 
     vocabulary = start.vocabulary if start else Vocabulary.build(train.texts(), settings.text)
     model = replace(
         settings.model,
         vocab_size=len(vocabulary),
-        frame_feature_size=train.feature_size if used else 0,
-        cover=settings.model.cover and bool(used and train.labelled),
-        pretrained_similarity=bool(used and is_image_text(used.backbone)),
+        frame_feature_size=train.feature_size if frames else 0,
+        cover=settings.model.cover and has_covers,
+        pretrained_similarity=bool(backbone and backbone.network.reads_text),
     )
-    settings = replace(settings, model=model, frames=used if used and model.sees_video else FrameSettings())
-    return Plan(ModelFolder(out, settings, vocabulary), train, checked, saved)
+    if not (frames and model.sees_video):
+        frames, backbone = FrameSettings(), None
+    folder = ModelFolder(out, replace(settings, model=model, frames=frames), vocabulary, backbone)
+    return Plan(folder, train, validation, start)
+
+
+def _require_same_backbone(start: ModelFolder, frames: FrameSettings) -> None:
+    known = start.settings.frames
+    if frames.backbone != known.backbone or (known.train_backbone and not frames.train_backbone):
+        raise InputError(f"{start.path}: fine-tuning cannot change to {frames.differences(known)}")

@@ -1,11 +1,13 @@
 import json
+import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from fastdims.backbones import backbone
 from fastdims.data import dataset, frame_shards, prepare, shards
@@ -84,6 +86,65 @@ def test_the_label_is_the_candidate_most_like_the_cover(tmp_path):
     assert 0.9 < prepared.cover_similarity < 1
 
 
+def test_a_cover_that_matches_no_candidate_gives_no_label(tmp_path, caplog):
+    rows = video_rows()
+    ImageOps.invert(Image.open(rows[1]["cover"])).save(tmp_path / "other.png")
+    prepared = run(tmp_path, [rows[0], rows[1] | {"cover": "other.png"}])
+    assert dataset_of(prepared)[0].cover.tolist() == [rows[0]["answers"]["shot"], -1]
+    assert (prepared.labelled, prepared.unmatched) == (1, 1) and prepared.cover_similarity > 0.9
+    assert "1 rows match none" in caplog.text
+
+
+def test_a_failed_row_is_tried_again_though_its_file_looks_the_same(tmp_path):
+    rows = video_rows()
+    whole, video = Path(rows[0]["video"]).read_bytes(), tmp_path / "own.mp4"
+
+    def prepared_with(content):
+        video.write_bytes(content)
+        os.utime(video, (1, 1))  # as a change of permissions leaves its size and time
+        return run(tmp_path, [rows[0] | {"video": "own.mp4"}, *rows[1:]]).skipped
+
+    assert prepared_with(bytes(len(whole))) == 1
+    before = written(tmp_path)
+    assert prepared_with(bytes(len(whole))) == 1 and written(tmp_path) == before
+    assert prepared_with(whole) == 0
+
+
+def test_the_users_files_in_the_folder_are_kept(tmp_path):
+    (tmp_path / "out/shards").mkdir(parents=True)
+    own = [tmp_path / "out/shards/text-mine.safetensors", tmp_path / "out/skipped.jsonl"]
+    for file in own:
+        file.write_text("mine")
+    with pytest.raises(InputError, match=r"skipped\.jsonl is in the way"):
+        run(tmp_path, text_rows(3))
+    own.pop().unlink()
+    assert len(run(tmp_path)) == 3 and own[0].read_text() == "mine"
+
+
+def test_the_cache_drops_what_was_used_longest_ago_but_nothing_in_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTDIMS_CACHE", str(cache := tmp_path / "cache"))
+    (cache / "verdicts").mkdir(parents=True)
+
+    def use(name):
+        return prepare.load(write_rows(tmp_path / f"{name}.jsonl", text_rows(9)), Recipe(None))
+
+    def cached():
+        return sorted(entry.name[0] for entry in cache.glob("?-*"))
+
+    held = use("a")
+    size = sum(file.stat().st_size for file in (held.folder / "shards").iterdir())
+    monkeypatch.setenv("FASTDIMS_CACHE_GB", str(3.5 * size / 1e9))
+    for name in "bcbd":
+        use(name)
+    assert cached() == ["a", "b", "d"]
+    prepare.load(write_rows(tmp_path / "a.jsonl", text_rows(9, seed=1)), Recipe(None))
+    assert len(list(held.rows())) == 9  # another job changed the entry, and left these shards
+    del held
+    monkeypatch.setenv("FASTDIMS_CACHE_GB", "0")
+    use("e")
+    assert cached() == ["e"] and (cache / "verdicts").exists()
+
+
 def test_an_image_that_rows_share_is_encoded_once(tmp_path, monkeypatch):
     images, encoded = [row["cover"] for row in video_rows()], []
     forward = backbone.Pixels.forward
@@ -125,7 +186,7 @@ def test_only_what_changed_is_prepared_again(tmp_path, monkeypatch):
 
 
 def test_a_stopped_run_keeps_its_finished_shards(tmp_path, monkeypatch):
-    write, calls = frame_shards.write_frame_shard, []
+    write, calls = frame_shards.FrameEncoder.write, []
 
     def stop_at_the_third(*arguments):
         calls.append(arguments[0])
@@ -133,7 +194,7 @@ def test_a_stopped_run_keeps_its_finished_shards(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         write(*arguments)
 
-    monkeypatch.setattr(frame_shards, "write_frame_shard", stop_at_the_third)
+    monkeypatch.setattr(frame_shards.FrameEncoder, "write", stop_at_the_third)
     with pytest.raises(KeyboardInterrupt):
         run(tmp_path, feature_rows(tmp_path, 30))
     with pytest.raises(InputError, match="finished"):
@@ -161,29 +222,14 @@ def test_a_newer_format_and_a_damaged_shard_are_refused(tmp_path):
         dataset_of(prepared)
     assert len(dataset_of(run(tmp_path))[0]) == 5
     index = tmp_path / "out/prepared.json"
-    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 2}))
-    with pytest.raises(InputError, match="format 2 is newer"):
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"format_version": 99}))
+    with pytest.raises(InputError, match="format 99 is newer"):
         Prepared.open(tmp_path / "out")
 
 
 def test_a_corpus_of_links_is_not_taken_for_text_alone(tmp_path):
     with pytest.raises(InputError, match="fastdims download"):
         run(tmp_path, [row | {"video_url": "https://example.invalid/v.mp4"} for row in text_rows(3)])
-
-
-def test_timm_features_are_those_of_timm_itself_and_survive_saving(tmp_path, device):
-    import timm
-
-    frames = replace(FRAMES, backbone=save_timm_backbone(tmp_path))
-    pixels = torch.randint(256, (3, 3, 32, 48), dtype=torch.uint8)
-    network = timm.create_model(frames.backbone, pretrained=True, num_classes=0).eval()
-    mean, std = (torch.tensor(network.pretrained_cfg[name]).view(3, 1, 1) for name in ("mean", "std"))
-    expected = network((pixels / 255 - mean) / std)
-    loaded = backbone.load_backbone(frames, device)
-    (saved := tmp_path / "saved").write_bytes(loaded.serialised())
-    features = loaded.features(pixels.to(device))
-    assert (features - expected).norm() < 0.02 * expected.norm()  # bf16 keeps 8 bits
-    assert torch.equal(backbone.load_backbone(FRAMES, device, saved).features(pixels.to(device)), features)
 
 
 def test_a_photo_is_turned_upright(tmp_path):

@@ -3,7 +3,6 @@ import torch
 from torch.nn import functional as F
 
 from fastdims.model.pretrained_match import PretrainedMatch
-from tests.tiny import mixed_batch, twins
 
 
 def test_a_frame_is_judged_against_its_cosines_with_the_corpus():
@@ -22,11 +21,3 @@ def test_trust_scales_the_learned_score_outside_training_and_keeps_the_padding(t
     inputs = (learned, torch.zeros(1, 2, 3), torch.zeros(1, 2))
     assert match(*inputs).tolist() == [[4.0, -torch.inf]]
     assert match.eval()(*inputs).tolist() == [[4.0 * trust, -torch.inf]]
-
-
-def test_weights_of_format_1_score_by_the_plain_cosine():
-    model, batch = twins("coverage", "cpu")[0].eval(), mixed_batch().rows(slice(1))
-    model.load_state_dict({name: w for name, w in model.state_dict().items() if ".match." not in name})
-    encoding = model.encode(batch)
-    learned = model.selector(encoding, batch._replace(similarity=None))
-    torch.testing.assert_close(model.selector(encoding, batch), learned + 100 * batch.similarity)

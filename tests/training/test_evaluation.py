@@ -1,9 +1,12 @@
 import json
+import re
 
 import numpy as np
 import pytest
 
+from fastdims.errors import InputError
 from fastdims.training import baselines
+from fastdims.training.evaluation import evaluate
 from fastdims.training.metrics import bootstrap_interval, ranking, rouge
 from tests.corpora import (
     TINY,
@@ -11,6 +14,8 @@ from tests.corpora import (
     fastdims,
     feature_rows,
     read_rows,
+    text_model,
+    text_rows,
     video_model,
     video_rows,
     write_rows,
@@ -55,12 +60,11 @@ def test_baselines():
     assert baselines.text_rank("……") == "……"
     counts, covers = np.full(4, 10), np.array([3, 3, 3, 7])
     harmonic = sum(1 / rank for rank in range(1, 11))
-    np.testing.assert_allclose(
-        ranking(baselines.chance(counts), covers).mean(0), [harmonic / 10, 0.1, 0.2, 0.5]
-    )
-    np.testing.assert_allclose(
-        ranking(baselines.best_position(counts, covers), covers).mean(0), [7 / 8, 0.75, 1, 1]
-    )
+    for scores, expected in (
+        (baselines.chance(counts), [harmonic / 10, 0.1, 0.2, 0.5]),
+        (baselines.best_position(counts, covers), [7 / 8, 0.75, 1, 1]),
+    ):
+        np.testing.assert_allclose(ranking(np.tile(scores, (4, 1)), covers).mean(0), expected)
 
 
 def test_the_report_follows_from_the_predictions(tmp_path):
@@ -80,6 +84,38 @@ def test_the_report_follows_from_the_predictions(tmp_path):
     assert scores["map"]["mean"] == pytest.approx(np.mean(1 / np.array(ranks)))
     assert scores["character_rougeL"]["mean"] == pytest.approx(100 * f1.mean())
     assert "R10@5" in fastdims("evaluate", video_model(), data).out
+
+
+def test_other_candidates_are_refused_only_where_they_would_move_a_label(tmp_path):
+    rows = video_rows()
+    by_image = write_rows(tmp_path / "images.jsonl", rows)
+    by_index = write_rows(tmp_path / "indices.jsonl", [row | {"cover_index": 3} for row in rows])
+    assert evaluate(video_model(), by_image, {"count": 20})["most_candidates"] == 20
+    assert evaluate(video_model(), by_index, {"count": 10, "step": 2})["cover_rows"] == len(rows)
+    for changes in ({"count": 20}, {"sampler": "every_nth"}):
+        with pytest.raises(InputError, match="row 1: its cover_index"):
+            evaluate(video_model(), by_index, changes)
+
+
+@pytest.mark.parametrize(("counts", "heading"), [((10, 10), "R10@1"), ((3, 3), "R3@1"), ((3, 10), "R@1")])
+def test_recall_is_named_by_the_candidates_that_there_are(tmp_path, counts, heading):
+    row = video_rows()[0]
+    rows = [row | {"video": None, "frames": [row["cover"]] * count, "cover_index": 0} for count in counts]
+    shown = fastdims("evaluate", video_model(), write_rows(tmp_path / "rows.jsonl", rows)).out
+    assert re.findall(r"R\d*@1", shown) == [heading]
+    assert ("among 3 to 10 candidates" in shown) == (heading == "R@1")
+
+
+def test_predictions_replace_only_predictions(tmp_path):
+    data = write_rows(tmp_path / "rows.jsonl", text_rows(3))
+    other = write_rows(tmp_path / "other.jsonl", text_rows(4))
+    (tmp_path / "link.jsonl").hardlink_to(data)
+    for path, cause in ((other, "in the way"), (tmp_path / "link.jsonl", "an input")):
+        with pytest.raises(InputError, match=cause):
+            evaluate(text_model(), data, predictions=path)
+    for rows in (data, other):
+        evaluate(text_model(), rows, predictions=tmp_path / "predicted.jsonl")
+    assert len(read_rows(tmp_path / "predicted.jsonl")) == 4
 
 
 def test_the_ablations_have_their_own_tasks_and_are_not_trained_twice(tmp_path):

@@ -2,7 +2,9 @@ import errno
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,7 +14,11 @@ from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
 from fastdims.data.prepare import Recipe, load
 from fastdims.errors import InputError
-from fastdims.io.outputs import locked
+from fastdims.io.outputs import RECORD, locked
+from fastdims.ops import trust
+from fastdims.store.folder import ModelFolder
+from fastdims.store.models import Diverged, write_model
+from fastdims.store.saving import saving_model
 from fastdims.training import loop, run
 from fastdims.training.evaluation import evaluate
 from tests.corpora import (
@@ -49,18 +55,24 @@ def files(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_run_killed_at_any_write_resumes_to_the_same_files(data, tmp_path, monkeypatch):
+def killed_copies(out, monkeypatch, job):
     """A copy of the folder just before each file lands is what a kill at that moment would leave."""
-    out, copies, replace = tmp_path / "model", [], Path.replace
+    copies, replace = [], Path.replace
 
     def copy_first(partial, path):
-        if out in path.parents:
-            copies.append(shutil.copytree(out, tmp_path / f"killed-{len(copies)}"))
+        if out in path.parents and path.name != RECORD:
+            copies.append(shutil.copytree(out, out.with_name(f"killed-{len(copies)}")))
         return replace(partial, path)
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", copy_first)
-        train(data, out, {"keep": 1})
+        job()
+    return copies
+
+
+def test_a_run_killed_at_any_write_resumes_to_the_same_files(data, tmp_path, monkeypatch):
+    out = tmp_path / "model"
+    copies = killed_copies(out, monkeypatch, lambda: train(data, out, {"keep": 1}))
     assert len(copies) >= 10
     for copy in copies:
         train(data, copy, {"keep": 1})
@@ -120,6 +132,96 @@ def test_a_model_is_never_overwritten_unasked(data, tmp_path):
     assert files(out)["model.safetensors"] != before["model.safetensors"]
 
 
+def test_the_users_logs_and_checkpoints_are_kept(data, tmp_path):
+    out = tmp_path / "model"
+    own = {"logs/events.out.tfevents.1": b"log", "checkpoints/epoch-final.safetensors": b"weights"}
+    for name, content in (own | {"checkpoints/epoch-001.safetensors": b"more"}).items():
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_bytes(content)
+    before = files(out)
+    with pytest.raises(InputError, match=r"epoch-001\.safetensors is in the way"):
+        train(data, out, overwrite=True)
+    assert files(out) == before
+    (out / "checkpoints/epoch-001.safetensors").unlink()
+    for seed in (0, 1):
+        train(data, out, {"seed": seed}, overwrite=True)
+    assert own.items() <= files(out).items()
+
+
+def test_a_replacement_that_diverges_leaves_the_old_model(data, tmp_path, monkeypatch):
+    train(data, out := tmp_path / "model")
+    before, scores = files(out), iter([{"score": 1.0, "valid_loss": 1.0}])
+
+    def diverge_in_the_second_epoch(*_):
+        for score in scores:
+            return score
+        raise Diverged
+
+    monkeypatch.setattr(run.Validation, "__call__", diverge_in_the_second_epoch)
+    with pytest.raises(InputError, match="diverged"):
+        train(data, out, {"hidden_size": 4}, overwrite=True)
+    assert files(out) == before
+
+
+def test_a_replacement_killed_at_any_write_never_mixes_two_models(data, tmp_path, monkeypatch):
+    train(data, out := tmp_path / "model")
+    old, changes = files(out), {"hidden_size": 4, "epochs": 1}
+    copies = killed_copies(out, monkeypatch, lambda: train(data, out, changes, overwrite=True))
+    new = files(out)
+    assert len(copies) >= 10 and "checkpoints/epoch-002.safetensors" in old.keys() - new.keys()
+    for copy in copies:
+        left = files(copy)
+        if "config.json" in left:
+            model = old if left["config.json"] == old["config.json"] else new
+            assert left["model.safetensors"] == model["model.safetensors"]
+        train(data, copy, changes, overwrite=True)
+        assert files(copy) == new, copy.name
+
+
+def test_the_two_kinds_of_model_do_not_replace_each_other(data, tmp_path, monkeypatch):
+    with saving_model(tmp_path / "concepts", "concepts") as staged:
+        write_model(staged, "concepts", {"config": {}}, {"weight": torch.ones(1)})
+    for options in ({}, {"keep_finished": True}):
+        with pytest.raises(InputError, match="already holds a model"):
+            train(data, tmp_path / "concepts", **options)
+    monkeypatch.setattr(run.Run, "_epoch", Mock(side_effect=Killed))
+    with pytest.raises(Killed):
+        train(data, tmp_path / "dims")
+    for mode in ("new", "update"):
+        with (
+            pytest.raises(InputError, match="unfinished run"),
+            saving_model(tmp_path / "dims", "concepts", mode),
+        ):
+            pass
+
+
+def test_a_resumed_run_repeats_its_kernel_choices(data, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, trust.pinned({"some kernel": False}), pytest.raises(Killed):
+        patch.setattr(run.Checkpoints, "finish", Mock(side_effect=Killed))
+        train(data, tmp_path / "model")
+    seen, make_step = {}, run.TrainingStep
+    monkeypatch.setattr(run, "TrainingStep", lambda *given: seen.update(trust.choices()) or make_step(*given))
+    train(data, tmp_path / "model")
+    assert seen["some kernel"] is False and "some kernel" not in trust.choices()
+
+
+def test_a_row_of_very_many_frames_pads_no_other(tmp_path, monkeypatch):
+    rows, gather, sizes = feature_rows(tmp_path, 64), Dataset.batch, []
+    np.save(tmp_path / rows[5]["features"], np.ones((1000, 4), np.float16))
+
+    def measured(self, numbers):
+        batch = gather(self, numbers)
+        sizes.append(batch.frames.shape[:2].numel())
+        return batch
+
+    monkeypatch.setattr(Dataset, "batch", measured)
+    train(
+        data := write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "model", {"batch_size": 64, "epochs": 1}
+    )
+    assert evaluate(tmp_path / "model", data)["cover_rows"] == 64
+    assert max(sizes) == 1000
+
+
 def test_two_jobs_cannot_train_into_one_folder(data, tmp_path):
     with locked(tmp_path / "model", wait=False), pytest.raises(InputError, match="another job"):
         train(data, tmp_path / "model")
@@ -127,7 +229,7 @@ def test_two_jobs_cannot_train_into_one_folder(data, tmp_path):
 
 def test_early_stopping_and_the_best_five(data, tmp_path, monkeypatch):
     scores = iter([0.1, 0.5, 0.2, 0.9, 0.3, 0.6, 0.4])
-    monkeypatch.setattr(run.Run, "_validate", lambda *_: {"score": next(scores), "valid_loss": 1.0})
+    monkeypatch.setattr(run.Validation, "__call__", lambda *_: {"score": next(scores), "valid_loss": 1.0})
     out = tmp_path / "model"
     assert len(train(data, out, {"epochs": 20, "patience": 3, "learning_rate": 0.05})) == 7
     kept = sorted((out / "checkpoints").iterdir())
@@ -182,25 +284,23 @@ def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
     rows = [row | {"content": prose(2, seed)} for seed, row in enumerate(video_rows())]
     data, out = write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "model"
     train(data, out, PIXELS | {"backbone": str(tmp_path / "siglip"), "epochs": 1})
-    route = Summarizer.from_pretrained(out, "cpu").route
-    prepared = load(data, Recipe(route.settings.frames, device="cpu"))
-    batch = Dataset(prepared, route.folder.vocabulary, route.settings, torch.device("cpu")).batch(
+    folder = ModelFolder.open(out)
+    prepared = load(data, Recipe(folder.settings.frames, device="cpu"))
+    batch = Dataset(prepared, folder.vocabulary, folder.settings, torch.device("cpu")).batch(
         torch.arange(5).numpy()
     )
     model = ImageTextModel(str(tmp_path / "siglip"), "cpu")
     images = model.embed_images(read_frames(rows[3]["video"], Evenly(10), size=(16, 16)).data)
-    assert route.settings.model.pretrained_similarity
+    assert folder.settings.model.pretrained_similarity
     torch.testing.assert_close(
         batch.similarity[3], images @ model.embed_texts([rows[3]["content"]])[0], atol=5e-3, rtol=0
     )
 
     articles = model.embed_texts([row["content"] for row in rows])
-    torch.testing.assert_close(
-        route.folder.weights()["selector.match.mean"], articles.mean(0), atol=5e-3, rtol=0
-    )
+    torch.testing.assert_close(folder.weights()["selector.match.mean"], articles.mean(0), atol=5e-3, rtol=0)
 
     evaluate(out, data, predictions=tmp_path / "predicted.jsonl", device="cpu")
-    (cover,) = Summarizer(route)(rows[3]["content"], rows[3]["video"]).covers
+    (cover,) = Summarizer.from_pretrained(out, "cpu")(rows[3]["content"], rows[3]["video"]).covers
     assert cover.score == pytest.approx(
         read_rows(tmp_path / "predicted.jsonl")[3]["cover_scores"][cover.index // 3], abs=0.5
     )
@@ -233,5 +333,8 @@ def test_with_no_labels_the_cover_head_is_left_out(tmp_path):
 def test_tensorboard_logs(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     epochs = train(write_rows(tmp_path / "rows.jsonl", text_rows(8)), tmp_path / "model", tensorboard=True)
+    (first,) = (tmp_path / "model/logs").iterdir()
+    train(tmp_path / "rows.jsonl", tmp_path / "model", tensorboard=True, overwrite=True)
+    assert not first.exists()
     logged = events.EventAccumulator(str(tmp_path / "model/logs")).Reload().Scalars("epoch/valid_loss")
     assert [event.value for event in logged] == pytest.approx([epoch["valid_loss"] for epoch in epochs])

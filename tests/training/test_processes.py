@@ -18,14 +18,14 @@ from fastdims.cli import main
 from fastdims.data import frame_shards, prepare
 from fastdims.runtime.distributed import process_group
 
-prepare.SHARD_ROWS, write = 4, frame_shards.write_frame_shard
+prepare.SHARD_ROWS, write = 4, frame_shards.FrameEncoder.write
 
-def write_and_tell(path, *arguments):
+def write_and_tell(encoder, path, *arguments):
     with open(f"shards-{os.environ['RANK']}.txt", "a") as file:
         print(path, file=file)
-    write(path, *arguments)
+    write(encoder, path, *arguments)
 
-frame_shards.write_frame_shard = write_and_tell
+frame_shards.FrameEncoder.write = write_and_tell
 with process_group("cpu"):
     for command in json.loads(sys.argv[1]):
         try:
@@ -42,9 +42,11 @@ def commands(folder, name):
         TINY | {"dropout": 0, "word_dropout": 0, "optimizer": "adagrad", "learning_rate": 0.1}
     )
     data, own, shared = folder / "rows.jsonl", folder / name, folder / "one"
+    train = ["train", own / "prepared", "--valid", own / "prepared", "--out", own / "model", *settings]
     lines = [
         ["prepare", data, "--out", own / "prepared"],
-        ["train", own / "prepared", "--valid", own / "prepared", "--out", own / "model", *settings],
+        [*train, "--epochs=1"],
+        [*train, "--overwrite"],
         [
             "evaluate",
             shared / "model",
