@@ -6,7 +6,10 @@ import torch
 
 from bench import measure as measuring
 from bench.workloads import WORKLOADS
+from fastdims.memory import tune_memory
 from fastdims.runtime.device import fastest_dtype
+
+tune_memory()  # for every contender alike
 
 SECONDS_A_CASE = 1.5
 WARM_UP_SECONDS = 0.5
@@ -42,12 +45,19 @@ def tiny(request):
     return request.config.getoption("--tiny")
 
 
-@pytest.fixture(params=WORKLOADS)
+def pytest_generate_tests(metafunc):
+    """A benchmark that names no workloads takes the three standard ones."""
+    named = any(mark.args[0] == "workload" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "workload" in metafunc.fixturenames and not named:
+        metafunc.parametrize("workload", WORKLOADS, indirect=True)
+
+
+@pytest.fixture
 def workload(request, tiny):
-    full = WORKLOADS[request.param]
+    full = WORKLOADS.get(request.param, request.param)
     if not tiny:
         return full
-    if request.param == "long":
+    if full.source > 160 or full.config.vocab_size > 50_000 or full.rows == 48:
         pytest.skip("differs only in size")
     config = replace(full.config, vocab_size=200, embedding_size=16, hidden_size=16, frame_feature_size=8)
     return replace(full, rows=2, source=8, target=4, config=config)
@@ -62,8 +72,8 @@ def ceilings(device, dtype):
 def measure(benchmark, request, device, dtype, tiny, ceilings):
     """`measure(job, work)` times a job. A test's `contender` parameter says who does it.
 
-    The contenders are fastdims, eager (the baseline), compiled (the baseline under torch.compile, and on a
-    GPU as a CUDA graph), graphed (our op as a CUDA graph), and other libraries by name.
+    The contenders are fastdims, graphed (our op as a CUDA graph), eager and compiled (the strong baseline),
+    textbook (the model straight from the paper), and other libraries by name.
     """
     contender = request.node.callspec.params["contender"]
     shape = " ".join(part for part in request.node.callspec.id.split("-") if part != contender)
@@ -100,11 +110,11 @@ def measure(benchmark, request, device, dtype, tiny, ceilings):
 
 @pytest.fixture
 def contend(measure, request):
-    """`contend(ours, textbook, make_job, work)` times `make_job(function)` for this test's contender."""
+    """`contend(ours, rival, make_job, work)` times `make_job(function)` for this test's contender."""
     contender = request.node.callspec.params["contender"]
 
-    def run(ours, textbook, make_job, work=None):
-        function = ours if contender in ("fastdims", "graphed") else textbook
+    def run(ours, rival, make_job, work=None):
+        function = ours if contender in ("fastdims", "graphed") else rival
         job = make_job(torch.compile(function, dynamic=False) if contender == "compiled" else function)
         measure(measuring.graphed(job) if contender in ("graphed", "compiled") else job, work)
 

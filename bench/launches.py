@@ -17,13 +17,13 @@ import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.baseline import search
-from bench.baseline.model import TextbookDIMS
+from bench.baseline.strong import StrongDIMS
 from bench.baseline.training import TextbookStep
-from bench.workloads import WORKLOADS
+from bench.workloads import of_preset, optimizer_of
 from fastdims import DIMS
 from fastdims.model.predictor import Predictor
 from fastdims.ops import use_backend
-from fastdims.settings import OptimizerSettings, SearchSettings
+from fastdims.settings import SearchSettings
 from fastdims.training.step import TrainingStep
 
 _KEYS = torch._C.DispatchKey
@@ -65,13 +65,14 @@ def count(job: Callable[[], Any]) -> Counter[str]:
 
 
 def table(vocabulary: int = 1000) -> dict[str, dict[str, int]]:
-    """At the paper's sizes; the counts do not depend on the vocabulary's."""
-    workload = replace(WORKLOADS["paper"], config=replace(WORKLOADS["paper"].config, vocab_size=vocabulary))
-    batch, config, settings = workload.batch(), workload.config, OptimizerSettings.paper()
+    """With the default preset at batch 48; the counts do not depend on the vocabulary's."""
+    workload = of_preset("default", rows=48)
+    workload = replace(workload, config=replace(workload.config, vocab_size=vocabulary))
+    batch, config, settings = workload.batch(), workload.config, optimizer_of(workload)
     step = TrainingStep(DIMS(config), settings, dtype=torch.bfloat16)
     step.model.embedding.sparse = False  # as on a GPU
-    model, textbook = step.model, TextbookDIMS(config, packed=False)
-    textbook_step = TextbookStep(textbook, settings)
+    model, baseline = step.model, StrongDIMS(config)
+    baseline_step = TextbookStep(baseline, settings)
     halves = batch._replace(frames=batch.frames.bfloat16())
 
     def search_step(run: Callable[[SearchSettings], Any]) -> int:
@@ -85,11 +86,11 @@ def table(vocabulary: int = 1000) -> dict[str, dict[str, int]]:
     return {
         "training step": {
             "fastdims": count(lambda: step(halves)).total(),
-            "eager": count(lambda: textbook_step(batch)).total(),
+            "eager": count(lambda: baseline_step(batch)).total(),
         },
         "search step": {
             "fastdims": search_step(ours),
-            "eager": search_step(lambda rules: search.predict(textbook, batch, rules, early_exit=False)),
+            "eager": search_step(lambda rules: search.predict(baseline, batch, rules, early_exit=False)),
         },
     }
 

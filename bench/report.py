@@ -1,4 +1,4 @@
-"""Writes the benchmarks' results into docs/benchmarks.md as tables, and draws docs/speedups.svg.
+"""Writes the benchmarks' results into docs/results.md as tables, and draws docs/speedups.svg.
 
 python -m bench.report [RESULTS.json ...]
 """
@@ -25,10 +25,20 @@ def _memory(result: Results) -> str:
     return "" if result["peak_bytes"] is None else f"{result['peak_bytes'] / 2**20:,.0f}"
 
 
+def our_seconds(case: Results) -> float:
+    """On a GPU, an op's time as a CUDA graph, which is how the model runs it."""
+    return min(case[name]["seconds"] for name in ("fastdims", "graphed") if name in case)
+
+
+def rival(case: Results) -> str:
+    """The faster form of the strong baseline."""
+    return min(
+        (name for name in ("eager", "compiled") if name in case), key=lambda name: case[name]["seconds"]
+    )
+
+
 def speedup(case: Results, other: str) -> float:
-    """A CUDA graph is set against a CUDA graph."""
-    ours = case.get("graphed", case["fastdims"]) if other == "compiled" else case["fastdims"]
-    return case[other]["seconds"] / ours["seconds"]
+    return case[other]["seconds"] / our_seconds(case)
 
 
 def compared(results: Results) -> dict[str, Results]:
@@ -44,23 +54,22 @@ def table(results: Results) -> str:
         f"{results['precision']}; {versions}. Measured ceilings: "
         f"{ceilings['operations'] / 1e9:,.0f} GFLOP/s and {ceilings['bytes'] / 1e9:,.0f} GB/s.",
         "",
-        "| Case | fastdims | Eager | Speed-up | Over others | Peak MiB, ours / eager | Ours / floor |",
+        "| Case | fastdims | Strong baseline | Speed-up | Others | Peak MiB, ours / its | Ours / floor |",
         "|---|--:|--:|--:|---|--:|--:|",
     ]
     for name, case in compared(results).items():
-        ours, eager = case["fastdims"], case["eager"]
-        others = ", ".join(
-            f"{o} {speedup(case, o):.1f}x" for o in case if o not in ("fastdims", "graphed", "eager")
-        )
-        floor = (
-            ours["floor_seconds"] and f"{case.get('graphed', ours)['seconds'] / ours['floor_seconds']:.1f}"
-        )
-        times = (_time(ours["seconds"]), _time(eager["seconds"]), f"**{speedup(case, 'eager'):.1f}x**")
-        lines.append(
-            "| "
-            + " | ".join((name, *times, others, f"{_memory(ours)} / {_memory(eager)}", floor or ""))
-            + " |"
-        )
+        ours, best = case["fastdims"], case[rival(case)]
+        others = [other for other in case if other not in ("fastdims", "graphed", "eager", "compiled")]
+        cells = [
+            name,
+            _time(our_seconds(case)),
+            _time(best["seconds"]) + (" (compiled)" if rival(case) == "compiled" else ""),
+            f"**{speedup(case, rival(case)):.1f}x**",
+            ", ".join(f"{other} {speedup(case, other):.1f}x" for other in others),
+            f"{_memory(ours)} / {_memory(best)}",
+            f"{our_seconds(case) / ours['floor_seconds']:.1f}" if ours["floor_seconds"] else "",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
@@ -68,16 +77,16 @@ def chart(machines: list[Results]) -> str:
     """A bar for each whole job, with a line where the baseline is."""
     rows: list[tuple[str, float | None]] = []
     for results in machines:
-        rows.append((f"Times as fast as eager PyTorch on {results['hardware']}", None))
+        rows.append((f"Times as fast as tuned PyTorch on {results['hardware']}", None))
         rows += [
-            (name, speedup(case, "eager"))
+            (name, speedup(case, rival(case)))
             for name, case in compared(results).items()
             if name.startswith(CHARTED)
         ]
     left, unit = 250, 400 / math.ceil(max((ratio for _, ratio in rows if ratio), default=1))
     parts = ['<rect width="100%" height="100%" fill="white"/>']
-    for place, (name, ratio) in enumerate(rows):
-        y = 24 * place + 24
+    for index, (name, ratio) in enumerate(rows):
+        y = 24 * index + 24
         if ratio is None:
             parts.append(f'<text x="12" y="{y}" font-weight="bold">{escape(name)}</text>')
             continue
@@ -97,7 +106,7 @@ def write(sources: list[Path], docs: Path) -> None:
         for path in sources
         if "cases" in (results := json.loads(path.read_text())) and "ceilings" in results
     ]
-    page, tables = docs / "benchmarks.md", "\n\n".join(map(table, machines))
+    page, tables = docs / "results.md", "\n\n".join(map(table, machines))
     marked = re.compile(r"(<!-- results -->\n).*(<!-- end of results -->)", re.DOTALL)
     page.write_text(
         marked.sub(lambda found: f"{found[1]}{tables}\n{found[2]}", page.read_text("utf-8")), "utf-8"

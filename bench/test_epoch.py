@@ -31,7 +31,7 @@ def test_epoch(workload, contender, measure, device, dtype, tiny, tmp_path):
     vocabulary = Vocabulary(
         filled(Vocabulary.build(prepared.texts(), settings.text).words, config.vocab_size)
     )
-    data, (model, textbook) = Dataset(prepared, vocabulary, settings, device), twins(config, device)
+    data, (model, baseline) = Dataset(prepared, vocabulary, settings, device), twins(config, device)
     batches, optimizer = data.shuffled(np.arange(rows), workload.rows, [0]), OptimizerSettings.paper()
 
     if contender == "fastdims":
@@ -40,7 +40,7 @@ def test_epoch(workload, contender, measure, device, dtype, tiny, tmp_path):
         static = data.batch(batches[0])
         static = static._replace(frames=static.frames.float())
         eager = TextbookStep(
-            textbook.compile_parts() if contender == "compiled" else textbook, optimizer, dtype
+            baseline.compile_parts(static) if contender == "compiled" else baseline, optimizer, dtype
         )
         run = graphed(lambda: eager(static)) if contender == "compiled" else lambda: eager(static)
 

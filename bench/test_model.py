@@ -9,39 +9,51 @@ from bench import floors
 from bench.baseline import search
 from bench.baseline.training import TextbookStep
 from bench.measure import graphed
-from bench.workloads import CONTENDERS, twins
+from bench.workloads import CONTENDERS, WORKLOADS, of_preset, optimizer_of, twins
 from fastdims.model.predictor import Predictor
-from fastdims.settings import OptimizerSettings, SearchSettings
+from fastdims.settings import Settings
 from fastdims.training.step import TrainingStep
 
+every_contender = pytest.mark.parametrize("contender", [*CONTENDERS, "textbook"])
 
-@pytest.mark.parametrize("contender", CONTENDERS)
+
+def shapes(*batch_sizes):
+    cases = {
+        f"{preset} {rows}": of_preset(preset, rows) for preset in ("default", "paper") for rows in batch_sizes
+    }
+    cases["long"] = WORKLOADS["long"]
+    return pytest.mark.parametrize("workload", cases.values(), ids=list(cases), indirect=True)
+
+
+@every_contender
+@shapes(16, 48, 256)
 def test_training_step(workload, contender, measure, device, dtype):
-    (model, textbook), batch = twins(workload.config, device), workload.batch().to(device)
-    settings = OptimizerSettings.paper()
+    (model, baseline), batch = twins(workload.config, device, contender), workload.batch().to(device)
     if contender == "fastdims":
-        step = TrainingStep(model, settings, device, dtype)
+        step = TrainingStep(model, optimizer_of(workload), device, dtype)
     else:
-        step = TextbookStep(
-            textbook.compile_parts() if contender == "compiled" else textbook, settings, dtype
-        )
+        baseline = baseline.compile_parts(batch) if contender == "compiled" else baseline
+        step = TextbookStep(baseline, optimizer_of(workload), dtype)
     job = graphed(lambda: step(batch)) if contender == "compiled" else lambda: step(batch)
     measure(job, floors.training_step(batch, workload.config, dtype))
 
 
-@pytest.mark.parametrize("contender", CONTENDERS)
+@every_contender
+@shapes(1, 256)
 def test_beam_search(workload, contender, measure, device, dtype):
-    """One article at the paper's sizes, and whole batches otherwise. Every summary is of full length."""
-    workload = replace(workload, rows=1) if (workload.rows, workload.source) == (16, 100) else workload
-    (model, textbook), batch = twins(workload.config, device), workload.batch().to(device)
-    batch, textbook = batch._replace(frames=batch.frames.to(dtype)), textbook.to(dtype).eval()
-    settings = SearchSettings(min_length=workload.target, max_length=workload.target)
-    predictor = Predictor(model, settings, device, dtype)
-    advance = torch.compile(search.advance, dynamic=False) if contender == "compiled" else search.advance
+    """Every summary is of full length."""
+    (model, baseline), batch = twins(workload.config, device, contender), workload.batch().to(device)
+    batch, baseline = batch._replace(frames=batch.frames.to(dtype)), baseline.to(dtype).eval()
+    settings = Settings.preset(workload.preset).search
+    settings = replace(settings, min_length=workload.target, max_length=workload.target)
+    predictor, advance = Predictor(model, settings, device, dtype), search.advance
+    if contender == "compiled":
+        baseline.compile_parts(batch)
+        advance = torch.compile(advance, dynamic=False) if device.type == "cuda" else advance
 
-    def baseline():
-        return search.predict(textbook, batch, settings, advance, early_exit=False)
+    def search_baseline():
+        return search.predict(baseline, batch, settings, advance, early_exit=False)
 
-    run = graphed(baseline) if contender == "compiled" else baseline
+    run = graphed(search_baseline) if contender == "compiled" else search_baseline
     job = (lambda: predictor(batch)) if contender == "fastdims" else lambda: [part.cpu() for part in run()]
     measure(job, floors.search(batch, workload.config, settings.beams, workload.target, dtype))

@@ -1,15 +1,27 @@
 """The pointer-generator's three ops."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from bench import floors
 from bench.baseline import pointer as textbook
+from bench.baseline import strong
 from bench.measure import Work, with_backward
-from bench.workloads import OP_CONTENDERS
+from bench.workloads import OP_CONTENDERS, WORKLOADS, Workload
 from fastdims import ops
-from fastdims.model.config import PAD
+from fastdims.model.config import PAD, DIMSConfig
+
+# The output layers of BART-base and of mBART-large.
+WIDE = {
+    f"{width} x {words}": Workload(config=DIMSConfig(vocab_size=words, hidden_size=width))
+    for width, words in [(768, 50_265), (1024, 250_000)]
+}
+every_width = pytest.mark.parametrize(
+    "workload", (WORKLOADS | WIDE).values(), ids=[*WORKLOADS, *WIDE], indirect=True
+)
 
 
 def pointer_inputs(workload, steps, device, dtype):
@@ -60,10 +72,12 @@ def with_library(name):
 
 def time_loss(workload, target, contender, contend, device, dtype):
     inputs, config = pointer_inputs(workload, target.shape[1], device, dtype), workload.config
-    other = textbook.pointer_generator_loss if contender in OP_CONTENDERS else with_library(contender)
-    work = floors.projection(
-        int((target != PAD).sum()), config.hidden_size, config.vocab_size, dtype, floors.BACKWARD
-    )
+    real_tokens = int((target != PAD).sum())
+    if contender in OP_CONTENDERS:
+        other = partial(strong.pointer_generator_loss, real_tokens=real_tokens)
+    else:
+        other = with_library(contender)
+    work = floors.projection(real_tokens, config.hidden_size, config.vocab_size, dtype, floors.BACKWARD)
     contend(
         ops.pointer_generator_loss,
         other,
@@ -73,6 +87,7 @@ def time_loss(workload, target, contender, contend, device, dtype):
 
 
 @pytest.mark.parametrize("contender", OP_CONTENDERS)
+@every_width
 def test_pointer_loss(workload, contender, contend, device, dtype):
     """With its backward, on summaries padded to the longest."""
     time_loss(workload, workload.batch().target, contender, contend, device, dtype)
@@ -89,12 +104,13 @@ def test_pointer_loss_unpadded(workload, contender, contend, device, dtype):
 
 
 @pytest.mark.parametrize("contender", OP_CONTENDERS)
+@every_width
 def test_pointer_topk(workload, contender, contend, device, dtype):
     inputs, config = pointer_inputs(workload, 4, device, dtype), workload.config
     work = floors.projection(4 * workload.rows, config.hidden_size, config.vocab_size, dtype)
     contend(
         ops.pointer_generator_topk,
-        textbook.pointer_generator_topk,
+        strong.pointer_generator_topk,
         lambda topk: lambda: topk(*inputs, 5),
         work,
     )

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 import torch
 
 from bench.baseline.model import TextbookDIMS
+from bench.baseline.strong import StrongDIMS
 from fastdims.model.batch import Batch
 from fastdims.model.config import EOS, PAD, DIMSConfig
 from fastdims.model.dims import DIMS
+from fastdims.settings import OptimizerSettings, Settings
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Workload:
     target: int = 30
     frames: int = 10
     config: DIMSConfig = field(default_factory=DIMSConfig.paper)
+    mean_source: int = 97
+    preset: str = "paper"
 
     def batch(self, seed: int = 0) -> Batch:
         """Lengths follow the VMSMO corpus: summaries of 11.2 words in 30, articles of 97 cut at 100."""
@@ -36,7 +40,7 @@ class Workload:
             ) + EOS
 
         source_length, words = (
-            lengths(0.97 * self.source, self.source),
+            lengths(min(self.mean_source, 0.97 * self.source), self.source),
             lengths(11.2 / 30 * self.target, self.target),
         )
         unknown = uniform(self.rows, int(source_length.max())) < 0.05
@@ -55,19 +59,31 @@ class Workload:
 
 
 CONTENDERS = ["fastdims", "eager", "compiled"]
+"""`eager` is the strong baseline, and `compiled` the same under torch.compile and, on a GPU, as a graph."""
 OP_CONTENDERS = [*CONTENDERS, "graphed"]
 WORKLOADS = {
     "paper": Workload(),
     "batch256": Workload(rows=256),
-    "long": Workload(source=400, target=100, config=DIMSConfig.paper(hidden_size=256)),
+    "long": Workload(source=400, mean_source=388, target=100, config=DIMSConfig.paper(hidden_size=256)),
 }
 
 
-def twins(config: DIMSConfig, device: torch.device) -> tuple[DIMS, TextbookDIMS]:
-    """With the same weights. The baseline runs its LSTM unpacked, which is the faster way."""
-    model, textbook = DIMS(config), TextbookDIMS(config, packed=False)
-    textbook.load_state_dict(model.state_dict())
-    return model, textbook.to(device)
+def of_preset(name: str, rows: int) -> Workload:
+    settings = Settings.preset(name)
+    return Workload(rows, source=settings.text.source_length, config=settings.model, preset=name)
+
+
+def optimizer_of(workload: Workload) -> OptimizerSettings:
+    training = Settings.preset(workload.preset).training
+    return OptimizerSettings(training.optimizer, training.learning_rate, weight_decay=training.weight_decay)
+
+
+def twins(config: DIMSConfig, device: torch.device, contender: str = "eager") -> tuple[DIMS, TextbookDIMS]:
+    """DIMS and a baseline with the same weights: the strong one, unless the textbook one contends."""
+    model = DIMS(config)
+    baseline = TextbookDIMS(config, packed=False) if contender == "textbook" else StrongDIMS(config)
+    baseline.load_state_dict(model.state_dict())
+    return model, baseline.to(device)
 
 
 def filled(words: list[str], size: int) -> list[str]:

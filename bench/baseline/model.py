@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from bench.baseline.attention import CoAttention, ConditionalSelfAttention
-from bench.baseline.pointer import pointer_generator_loss
+from bench.baseline.pointer import pointer_generator_loss, probabilities
 from bench.baseline.recurrent import BiLSTM, lstm_cell
 from fastdims.model.batch import Batch
 from fastdims.model.config import BOS, PAD, UNK, DIMSConfig
@@ -42,6 +42,9 @@ class Decoder(nn.Module):
         self.readout = nn.Linear(3 * size, size)
         self.gate = nn.Linear(3 * size + config.embedding_size, 1)
         self.generator = nn.Linear(size, config.vocab_size)
+
+    def article(self, words: Tensor, video_aware_words: Tensor | None, mask: Tensor) -> Article:
+        return Article(words, video_aware_words, None if self.edits else self.keys(words), mask)
 
     def step(self, inputs: Tensor, state: State, article: Article) -> tuple[State, Tensor]:
         size = self.config.hidden_size
@@ -93,6 +96,8 @@ class Match(nn.Module):
 
 
 class TextbookDIMS(nn.Module):
+    pointer_loss = staticmethod(pointer_generator_loss)
+
     def __init__(self, config: DIMSConfig, packed: bool = True) -> None:
         super().__init__()
         self.config, width = config, 2 * config.hidden_size
@@ -112,14 +117,6 @@ class TextbookDIMS(nn.Module):
             self.selector = Selector(config)
         if config.summary:
             self.decoder = Decoder(config)
-        self.pointer_loss = pointer_generator_loss
-
-    def compile_parts(self) -> "TextbookDIMS":
-        """Compiling the decoder's step once takes seconds, where unrolling its loop takes many minutes."""
-        self.encode = torch.compile(self.encode, dynamic=False)
-        self.decoder.step = torch.compile(self.decoder.step, dynamic=False)
-        self.pointer_loss = torch.compile(pointer_generator_loss, dynamic=False)
-        return self
 
     def embed(self, ids: Tensor) -> Tensor:
         if self.training and self.config.word_dropout:
@@ -167,7 +164,7 @@ class TextbookDIMS(nn.Module):
         if not config.summary:
             return None, None, logits
         hidden = self.decoder.bridge(last).tanh()
-        article = Article(words, aware_words, None if self.decoder.edits else self.decoder.keys(words), mask)
+        article = self.decoder.article(words, aware_words, mask)
         return article, State(hidden, torch.zeros_like(hidden), last, torch.zeros_like(words[..., 0])), logits
 
     def forward(self, batch: Batch) -> Tensor:
@@ -175,6 +172,19 @@ class TextbookDIMS(nn.Module):
         article, state, logits = self.encode(batch)
         summary = self._summary_loss(batch, article, state) if self.config.summary else 0
         return summary + (self._cover_loss(logits, batch.cover) if self.config.chooses_cover else 0)
+
+    def for_beams(self, article: Article, beams: int) -> Article:
+        return Article._make(None if part is None else part.repeat_interleave(beams, 0) for part in article)
+
+    def next_words(
+        self, hidden: Tensor, gate_logit: Tensor, attention: Tensor, source: Tensor, banned: Tensor, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """The log-probabilities and ids of each beam's best k. `source` has a row for each article."""
+        logits = self.decoder.generator(hidden).view(len(source), -1, self.config.vocab_size)
+        rows, width = logits.shape[:2], self.config.vocab_size + source.shape[1]
+        mixture = probabilities(logits, gate_logit.view(rows), attention.unflatten(0, rows), source, width)
+        best, ids = mixture.scatter_(2, banned.unflatten(0, rows), 0).topk(k)
+        return best.log(), ids
 
     def _summary_loss(self, batch: Batch, article: Article, state: State) -> Tensor:
         decoder = self.decoder

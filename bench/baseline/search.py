@@ -1,4 +1,4 @@
-"""The usual batched beam search: the article tiled for each beam, and a dense distribution each step."""
+"""The usual batched beam search, for the textbook model and the strong one."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from bench.baseline.model import Article, State, TextbookDIMS
-from bench.baseline.pointer import probabilities
 from fastdims.model.batch import Batch
 from fastdims.model.config import BOS, EOS, PAD, UNK
 from fastdims.settings import SearchSettings
@@ -24,32 +23,36 @@ class Search(NamedTuple):
     best_scores: Tensor  # [B, n]
 
 
+def banned_words(history: Tensor, index: Tensor, source: Tensor, settings: SearchSettings) -> Tensor:
+    """[B * K, N]: what may not come next, padded with UNK. `source` has a row for each beam."""
+    never = torch.arange(BOS + 1, device=index.device).expand(len(history), -1)
+    banned = [never, torch.where(index < settings.min_length, EOS, UNK).expand(len(history), 1)]
+    if 0 < (size := settings.no_repeat_ngram) <= settings.max_length:
+        positions = torch.arange(history.shape[1], device=index.device)
+        grams = history[:, 1:].unfold(1, size, 1)
+        recent = history.index_select(1, (index - size + 2 + positions[: size - 1]).clamp(min=0))
+        repeats = (grams[..., :-1] == recent[:, None]).all(2) & (positions[size:] <= index)
+        banned.append(grams[..., -1].where(repeats, UNK))
+    return torch.cat(banned, 1)
+
+
 def advance(
     model: TextbookDIMS, article: Article, source: Tensor, search: Search, settings: SearchSettings
 ) -> Search:
     index, state, history, totals, best_words, best_scores = search
     (articles, beams), longest, decoder = totals.shape, settings.max_length, model.decoder
-    places = torch.arange(1 + longest, device=index.device)
+    positions = torch.arange(1 + longest, device=index.device)
 
     embedded = model.embed(history.index_select(1, index[None])[:, 0])
     state, attention = decoder.step(decoder.inputs(embedded), state, article)
     hidden, gate_logit = decoder.output(torch.cat([state.hidden, state.context], 1), embedded)
-    width = model.config.vocab_size + source.shape[1]
-    mixture = probabilities(
-        decoder.generator(hidden)[:, None], gate_logit[:, None], attention[:, None], source, width
-    )[:, 0]
-    mixture[:, : BOS + 1] = 0
-    mixture[:, EOS] *= index >= settings.min_length
-    if 0 < (size := settings.no_repeat_ngram) <= longest:
-        grams = history[:, 1:].unfold(1, size, 1)
-        recent = history.index_select(1, (index - size + 2 + places[: size - 1]).clamp(min=0))
-        repeats = (grams[..., :-1] == recent[:, None]).all(2) & (places[size:] <= index)
-        mixture.scatter_(1, grams[..., -1].where(repeats, UNK), 0)
+    banned = banned_words(history, index, source.repeat_interleave(beams, 0), settings)
+    log_probs, ids = model.next_words(hidden, gate_logit, attention, source, banned, k=beams + 1)
 
-    scores = mixture.log_().view(articles, beams, width).add_(totals[..., None])
-    totals, picks = scores.flatten(1).topk(2 * beams)
-    words, rows = picks % width, picks // width + beams * torch.arange(articles, device=index.device)[:, None]
-    history = torch.where(places == index + 1, words.where(words != EOS, PAD)[..., None], history[rows])
+    totals, picks = (log_probs.view(articles, beams, -1) + totals[..., None]).flatten(1).topk(2 * beams)
+    words = ids.view(articles, -1).gather(1, picks)
+    rows = picks // (beams + 1) + beams * torch.arange(articles, device=index.device)[:, None]
+    history = torch.where(positions == index + 1, words.where(words != EOS, PAD)[..., None], history[rows])
 
     ending = (words[:, :beams] == EOS) | (index + 1 == longest)
     ended = (totals[:, :beams] / (index + 1) ** settings.length_penalty).where(ending, -torch.inf)
@@ -76,10 +79,8 @@ def predict(
     article, state, covers = model.encode(batch)
     articles, beams, device = len(batch.source), settings.beams, batch.source.device
 
-    def tiled(fields: tuple) -> list:
-        return [None if field is None else field.repeat_interleave(beams, 0) for field in fields]
-
-    article, state, (source,) = Article(*tiled(article)), State(*tiled(state)), tiled((batch.source,))
+    article, source = model.for_beams(article, beams), batch.source
+    state = State._make(field.repeat_interleave(beams, 0) for field in state)
     history = torch.full((articles * beams, 1 + settings.max_length), PAD, device=device)
     history[:, 0].fill_(BOS)
     totals = torch.full(

@@ -1,4 +1,4 @@
-"""The textbook training step: autocast, clipping by value, and torch's fastest optimizer."""
+"""The baselines' training step: autocast, clipping by value, and torch's fastest optimizer."""
 
 from contextlib import suppress
 
