@@ -1,4 +1,8 @@
-"""Builds the CUDA frame extension where nvcc is present. The package's metadata is in pyproject.toml."""
+"""Builds the native extensions. The package's metadata is in pyproject.toml.
+
+Each is optional: where it cannot be built the install goes on, and fastdims does that work in PyTorch.
+FASTDIMS_SKIP_CUDA_BUILD=1 leaves out the CUDA frame extension.
+"""
 
 import os
 import re
@@ -11,68 +15,111 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
-ARCHITECTURES = (80, 86, 89, 90)  # and PTX of the last, which the driver compiles for newer cards
+GPU_ARCHITECTURES = (80, 86, 89, 90)  # and PTX of the last, which the driver compiles for newer cards
 
-
-def find_nvcc() -> str | None:
-    home = os.environ.get("CUDA_HOME")
-    in_home = shutil.which("nvcc", path=Path(home, "bin")) if home else None
-    return (in_home or shutil.which("nvcc")) if sys.platform == "linux" else None
+COMPILER = shlex.split(os.environ.get("CXX", "c++"))
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 
 
-def library_folders(nvcc: str) -> list[Path]:
-    """Where the toolkit keeps the CUDA runtime. nvcc may be a wrapper script, so ask it."""
-    plan = subprocess.run([nvcc, "--dryrun", "-c", "x.cu"], capture_output=True, text=True, check=True).stderr
-    return [Path(top, name) for top in re.findall(r"^#\$ TOP=(.*)$", plan, re.M) for name in ("lib64", "lib")]
+def output_of(*command: str) -> str:
+    finished = subprocess.run(command, capture_output=True, text=True, check=True)
+    return finished.stdout + finished.stderr
 
 
-def escaped(path: Path | str) -> str:
+def python_includes() -> list[str]:
+    import pybind11
+
+    return [f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
+
+
+class NinjaExtension(Extension):
+    """An optional extension that gives its own commands."""
+
+    def __init__(self, name: str, sources: list[Path], headers: list[Path]) -> None:
+        super().__init__(name, sorted(map(str, sources)), depends=sorted(map(str, headers)), optional=True)
+
+    def compile_command(self, source: Path) -> list[str]:
+        raise NotImplementedError
+
+    def link_flags(self) -> list[str]:
+        raise NotImplementedError
+
+
+class FrameExtension(NinjaExtension):
+    """Converts video frames on a GPU."""
+
+    def __init__(self, nvcc: str) -> None:
+        folder = Path("csrc")
+        sources = [*folder.glob("*.cpp"), *folder.glob("*.cu")]
+        super().__init__("fastdims.video._frames", sources, [*folder.glob("*.h"), *folder.glob("*.cuh")])
+        self.nvcc = nvcc
+
+    def compile_command(self, source: Path) -> list[str]:
+        if source.suffix == ".cpp":
+            return [*COMPILER, "-std=c++17", "-O3", *HOST_FLAGS, *python_includes()]
+        host = f"-Xcompiler={','.join(HOST_FLAGS)}"
+        return [self.nvcc, "-std=c++17", "-O3", *self._targets(), "--use_fast_math", "--threads=0", host]
+
+    def link_flags(self) -> list[str]:
+        # nvcc may be a wrapper script, so ask it where its toolkit is.
+        toolkits = re.findall(r"^#\$ TOP=(.*)$", output_of(self.nvcc, "--dryrun", "-c", "x.cu"), re.M)
+        folders = [f"-L{Path(toolkit, name)}" for toolkit in toolkits for name in ("lib64", "lib")]
+        # The runtime is linked statically and kept private, so it cannot clash with the one that torch loads.
+        return [*folders, "-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL", "-s"]
+
+    def _targets(self) -> list[str]:
+        """Those of `GPU_ARCHITECTURES` that this nvcc knows. Before 11.8 it lacks the last two."""
+        known = output_of(self.nvcc, "--list-gpu-code").split()
+        built = [sm for sm in GPU_ARCHITECTURES if f"sm_{sm}" in known]
+        if not built:
+            raise CompileError(f"{self.nvcc} compiles for none of the architectures {GPU_ARCHITECTURES}")
+        targets = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in built]
+        return [*targets, f"-gencode=arch=compute_{built[-1]},code=compute_{built[-1]}"]
+
+
+def ninja_path(path: Path | str) -> str:
     return re.sub(r"([$ :])", r"$\1", str(Path(path).resolve()))
 
 
-def command(*words: object) -> str:
-    return shlex.join(map(str, words)).replace("$", "$$")
+def ninja_command(words: list[str]) -> str:
+    return shlex.join(words).replace("$", "$$")
+
+
+def ninja_file(extension: NinjaExtension, library: Path) -> str:
+    headers = " ".join(map(ninja_path, extension.depends))
+    objects = {f"{Path(source).name}.o": Path(source) for source in extension.sources}
+    link = f"{ninja_command(COMPILER)} -shared $in {ninja_command(extension.link_flags())} -o $out"
+    lines = ["rule compile", "  command = $compiler -c $in -o $out", "rule link", f"  command = {link}"]
+    for name, source in objects.items():
+        lines.append(f"build {name}: compile {ninja_path(source)} | {headers}")
+        lines.append(f"  compiler = {ninja_command(extension.compile_command(source))}")
+    lines.append(f"build {ninja_path(library)}: link {' '.join(objects)}")
+    return "\n".join(lines) + "\n"
 
 
 class BuildWithNinja(build_ext):
-    def build_extension(self, extension: Extension) -> None:
+    def build_extension(self, extension: NinjaExtension) -> None:
         import ninja
-        import pybind11
 
-        compiler = shlex.split(os.environ.get("CXX", "c++"))
-        common = ["-std=c++17", "-O3"]
-        host = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-        includes = [f"-I{folder}" for folder in (pybind11.get_include(), sysconfig.get_path("include"))]
-        targets = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in ARCHITECTURES]
-        targets.append(f"-gencode=arch=compute_{ARCHITECTURES[-1]},code=compute_{ARCHITECTURES[-1]}")
-        cuda = [NVCC, *common, *targets, "--use_fast_math", "--threads=0", f"-Xcompiler={','.join(host)}"]
-        # The runtime is linked statically and kept private, so it cannot clash with the one that torch loads.
-        libraries = [f"-L{folder}" for folder in library_folders(NVCC)]
-        libraries += ["-lcudart_static", "-ldl", "-lrt", "-lpthread", "-Wl,--exclude-libs,ALL", "-s"]
-        objects = {Path(source).name + ".o": Path(source) for source in extension.sources}
-        headers = " ".join(map(escaped, extension.depends))
-        lines = [
-            f"rule cpp\n  command = {command(*compiler, *common, *host, *includes)} -c $in -o $out",
-            f"rule cu\n  command = {command(*cuda)} -c $in -o $out",
-            f"rule link\n  command = {command(*compiler)} -shared $in {command(*libraries)} -o $out",
-            *(
-                f"build {name}: {path.suffix[1:]} {escaped(path)} | {headers}"
-                for name, path in objects.items()
-            ),
-            f"build {escaped(self.get_ext_fullpath(extension.name))}: link {' '.join(objects)}",
-        ]
-        folder = Path(self.build_temp)
+        library = Path(self.get_ext_fullpath(extension.name))
+        folder = Path(self.build_temp, extension.name)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
-        subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+        try:
+            (folder / "build.ninja").write_text(ninja_file(extension, library))
+            subprocess.run([shutil.which("ninja") or Path(ninja.BIN_DIR, "ninja"), "-C", folder], check=True)
+        except (OSError, subprocess.CalledProcessError, CompileError) as error:
+            library.unlink(missing_ok=True)  # an earlier build's must not be installed in its stead
+            raise CompileError(str(error)) from error  # a warning, since the extension is optional
 
 
-NVCC = find_nvcc()
-FRAMES = Extension(
-    "fastdims.video._frames",
-    sources=["csrc/bindings.cpp", "csrc/convert.cu"],
-    depends=["csrc/blocks.cuh", "csrc/convert.h", "csrc/pixels.cuh"],
-)
+def frame_extensions() -> list[NinjaExtension]:
+    if sys.platform != "linux" or os.environ.get("FASTDIMS_SKIP_CUDA_BUILD", "0") not in ("", "0"):
+        return []
+    home = os.environ.get("CUDA_HOME")
+    nvcc = (shutil.which("nvcc", path=Path(home, "bin")) if home else None) or shutil.which("nvcc")
+    return [FrameExtension(nvcc)] if nvcc else []
 
-setup(ext_modules=[FRAMES] if NVCC else [], cmdclass={"build_ext": BuildWithNinja})
+
+setup(ext_modules=frame_extensions(), cmdclass={"build_ext": BuildWithNinja})
