@@ -10,8 +10,7 @@ from bench.measure import Work, graphed, with_backward
 from bench.workloads import OP_CONTENDERS
 from fastdims.model.config import PAD
 from fastdims.nn import BiLSTM
-from fastdims.ops.decoder import attention_decoder
-from fastdims.ops.decoder_attention import AttentionWeights, Memory
+from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder
 from fastdims.ops.masks import length_mask
 
 

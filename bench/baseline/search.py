@@ -27,6 +27,10 @@ def banned_words(history: Tensor, index: Tensor, source: Tensor, settings: Searc
     """[B * K, N]: what may not come next, padded with UNK. `source` has a row for each beam."""
     never = torch.arange(BOS + 1, device=index.device).expand(len(history), -1)
     banned = [never, torch.where(index < settings.min_length, EOS, UNK).expand(len(history), 1)]
+    if settings.no_repeat_ngram:  # a word follows itself only where it does in the article
+        last = history.index_select(1, index[None])
+        doubled = ((source[:, 1:] == last) & (source[:, :-1] == last)).any(1, keepdim=True)
+        banned.append(last.masked_fill(doubled, UNK))
     if 0 < (size := settings.no_repeat_ngram) <= settings.max_length:
         positions = torch.arange(history.shape[1], device=index.device)
         grams = history[:, 1:].unfold(1, size, 1)

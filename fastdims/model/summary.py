@@ -13,9 +13,8 @@ from fastdims.nn import PointerGenerator
 from fastdims.nn.beam_search import Beams, Progress, search_stages
 from fastdims.nn.linear import Linear
 from fastdims.ops import coverage_loss
-from fastdims.ops.decoder import attention_decoder
-from fastdims.ops.decoder_attention import AttentionWeights, Memory
-from fastdims.ops.decoder_step import DecoderStepper, StepWeights
+from fastdims.ops.decoder import AttentionWeights, DecoderStepper, Memory, StepWeights, attention_decoder
+from fastdims.ops.masks import length_mask
 from fastdims.settings import SearchSettings
 
 
@@ -61,8 +60,16 @@ class SummaryDecoder(nn.Module):
         self, encoding: Encoding, batch: Batch, embedding: Tensor, settings: SearchSettings
     ) -> Iterator[Progress]:
         initial, memory, attention = self._start(encoding, batch)
-        layers = (self.inputs, self.recurrent, self.readout, self.gate)
-        weights = StepWeights(embedding, *(weight for layer in layers for weight in layer.parameters()))
+        weights = StepWeights(
+            embedding=embedding,
+            inputs=self.inputs.weight,
+            inputs_bias=self.inputs.bias,
+            recurrent=self.recurrent.weight,
+            readout=self.readout.weight,
+            readout_bias=self.readout.bias,
+            gate=self.gate.weight,
+            gate_bias=self.gate.bias,
+        )
         sigmoid = self.config.output_activation == "sigmoid"
         stepper = DecoderStepper(
             initial, settings.beams, memory, attention, weights, unknown=UNK, sigmoid_readout=sigmoid
@@ -80,10 +87,18 @@ class SummaryDecoder(nn.Module):
             source = source[articles]
             stepper.keep(articles)
 
-        words = (BOS, EOS, PAD, (PAD, UNK, BOS))
-        present, dropping = batch.source_length > 0, None if stepper.kernel or not source.is_cpu else keep
         return search_stages(
-            step, len(source), settings, *words, source.device, present=present, keep=dropping
+            step,
+            len(source),
+            settings,
+            bos=BOS,
+            eos=EOS,
+            pad=PAD,
+            never=(PAD, UNK, BOS),
+            device=source.device,
+            present=batch.source_length > 0,
+            repeatable=_doubled_words(batch) if settings.no_repeat_ngram else None,
+            keep=keep if source.is_cpu and not stepper.kernel else None,
         )
 
     def _start(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Memory, AttentionWeights]:
@@ -109,3 +124,9 @@ class SummaryDecoder(nn.Module):
         readout = self.readout(F.dropout(states, self.config.dropout, self.training))
         hidden = readout.sigmoid() if self.config.output_activation == "sigmoid" else readout.tanh()  # eq. 16
         return hidden, self.gate(torch.cat([states, encoding.previous], 2)).squeeze(2), attention
+
+
+def _doubled_words(batch: Batch) -> Tensor:
+    """[B, S]: the words that an article has twice in a row, as in "Sirhan Sirhan", and -1 for the others."""
+    doubled = batch.source == F.pad(batch.source[:, :-1], (1, 0), value=-1)
+    return batch.source.where(doubled & length_mask(batch.source_length, doubled.shape[1]), -1)

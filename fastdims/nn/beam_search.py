@@ -8,14 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.beam_select import BEAM_SELECT, beam_select
+from fastdims.ops.decoder.beam_select import beam_select
+from fastdims.ops.decoder.bundles import Rules, Selection, Standing
 from fastdims.settings import SearchSettings
 
 _STEPS_A_STAGE = 6  # a GPU is asked whether all articles are done only this often
 
 
 class Beams(NamedTuple):
-    """What a step function is given."""
+    """What a step function is given, for B articles with K beams each.
+
+    Example:
+        >>> def step(beams: Beams) -> Tensor:
+        ...     return bigram_log_probs[beams.words]
+    """
 
     words: Tensor
     """[B, K]: each beam's last word."""
@@ -32,6 +38,12 @@ StepFunction = Callable[[Beams], Tensor | tuple[Tensor, Tensor]]
 
 
 class Hypotheses(NamedTuple):
+    """What `beam_search` finds.
+
+    Example:
+        >>> words, scores = beam_search(step, 2, SearchSettings(), bos=2, eos=3, pad=0)
+    """
+
     words: Tensor
     """[B, n_best, max_length], without the end mark, padded."""
     scores: Tensor
@@ -54,12 +66,33 @@ def beam_search(
     never: Sequence[int] = (),
     device: torch.device | str = "cpu",
 ) -> Hypotheses:
-    """Each article's best hypotheses, best first. The ids `never` are not produced.
+    """Finds each article's best hypotheses.
 
     An article stops when no beam could better its hypotheses, so its result does not depend on its batch.
+
+    Args:
+        step: Called once a step with `Beams`. Returns log-probabilities [B, K, V]; or the best `beams.k`
+            words that are not banned, as log-probabilities and ids [B, K, k].
+        articles: B.
+        settings: The number of beams K, the limits on length and the blocking of repeats.
+        bos: The word before the first.
+        eos: The end mark.
+        pad: Fills a hypothesis after its last word.
+        never: Ids that are not produced.
+        device: Where `step` takes and returns its tensors.
+
+    Returns:
+        Words [B, n_best, max_length] and scores [B, n_best], best first.
+
+    Example:
+        >>> bigrams = torch.randn(50, 50).log_softmax(1)
+        >>> step = lambda beams: bigrams[beams.words]
+        >>> words, scores = beam_search(step, 2, SearchSettings(), bos=2, eos=3, pad=0)
     """
     with torch.no_grad():
-        return finish(search_stages(step, articles, settings, bos, eos, pad, never, torch.device(device)))
+        return finish(
+            search_stages(step, articles, settings, bos=bos, eos=eos, pad=pad, never=never, device=device)
+        )
 
 
 def finish(stages: Iterable[Progress]) -> Hypotheses:
@@ -75,67 +108,77 @@ def search_stages(
     step: StepFunction,
     articles: int,
     settings: SearchSettings,
+    *,
     bos: int,
     eos: int,
     pad: int,
     never: Sequence[int],
-    device: torch.device,
-    *,
+    device: torch.device | str,
     present: Tensor | None = None,
+    repeatable: Tensor | None = None,
     keep: Callable[[Tensor], None] | None = None,
 ) -> Iterator[Progress]:
     """The search, paused every few steps. No stage reads anything back, so each can be a CUDA graph.
 
-    Articles that are not `present` [B] are done from the start. Given `keep`, the search drops the articles
-    that are done after every step, which does read back, and tells `keep` which of the last step's go on.
+    Articles that are not `present` [B] are done from the start. Given `repeatable` [B, R], no other word
+    follows itself. Given `keep`, the search drops the articles that are done after every step, which does
+    read back, and tells `keep` which of the last step's go on.
     """
     beams, longest = settings.beams, settings.max_length
 
     def filled(value: float, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
         return torch.full((articles, *shape), value, dtype=dtype, device=device)
 
-    totals, history = filled(-math.inf, beams, dtype=torch.float32), filled(pad, beams, longest)
-    totals[:, 0].copy_(filled(0.0, dtype=torch.float32) if present is None else present.float().log())
-    words, parents = filled(bos, beams), torch.arange(articles * beams, device=device).view(articles, beams)
-    banned = filled(-1, beams, longest + 1 + len(never))
-    for place, word in enumerate([eos if settings.min_length else -1, *never], longest):
-        banned[..., place].fill_(word)
-    result = Hypotheses(
-        filled(pad, settings.n_best, longest), filled(-math.inf, settings.n_best, dtype=torch.float32)
+    selection = Selection(
+        totals=filled(-math.inf, beams, dtype=torch.float32),
+        history=filled(pad, beams, longest),
+        words=filled(bos, beams),
+        parents=torch.arange(articles * beams, device=device).view(articles, beams),
     )
-    finished, done, running = result, filled(False, dtype=torch.bool), None
-    widths = {
-        "beams": beams,
-        "longest": longest,
-        "n_best": settings.n_best,
-        "no_repeat_ngram": settings.no_repeat_ngram,
-    }
-    rules = (
-        eos,
-        pad,
-        settings.min_length,
-        settings.length_penalty,
-        settings.no_repeat_ngram,
-        BEAM_SELECT.runs(totals, widths),
+    selection.totals[:, 0].copy_(
+        filled(0.0, dtype=torch.float32) if present is None else present.float().log()
     )
+    standing = Standing(
+        banned=filled(-1, beams, longest + 2 + len(never)),
+        finished_scores=filled(-math.inf, settings.n_best, dtype=torch.float32),
+        finished_words=filled(pad, settings.n_best, longest),
+        done=filled(False, dtype=torch.bool),
+    )
+    if settings.min_length:
+        standing.banned[..., longest].fill_(eos)
+    for column, word in enumerate(never, longest + 2):
+        standing.banned[..., column].fill_(word)
+    result, running = Hypotheses(words=standing.finished_words, scores=standing.finished_scores), None
 
     for index in range(longest):
-        log_probs, ids = _candidates(step(Beams(words, parents, banned, beams + 1)), banned, beams + 1)
-        state = (totals, history, banned, finished.scores, finished.words, done)
-        totals, history, words, parents = beam_select(log_probs.float(), ids, *state, index, *rules)
+        output = step(Beams(selection.words, selection.parents, standing.banned, k=beams + 1))
+        log_probs, ids = _candidates(output, standing.banned, k=beams + 1)
+        selection = beam_select(
+            log_probs=log_probs.float(),
+            ids=ids,
+            totals=selection.totals,
+            history=selection.history,
+            repeatable=repeatable,
+            standing=standing,
+            rules=Rules(
+                step=index,
+                eos=eos,
+                pad=pad,
+                min_length=settings.min_length,
+                length_penalty=settings.length_penalty,
+                no_repeat_ngram=settings.no_repeat_ngram,
+            ),
+        )
         if running is not None:
-            result.words[running], result.scores[running] = finished
+            result.words[running], result.scores[running] = standing.finished_words, standing.finished_scores
         if keep or (index + 1) % _STEPS_A_STAGE == 0 or index + 1 == longest:
-            yield Progress(result, done)
-        if keep and done.any():
-            kept = (~done).nonzero()[:, 0]
-            running, finished = (
-                kept if running is None else running[kept],
-                Hypotheses._make(t[kept] for t in finished),
-            )
-            totals, history, words, parents, banned, done = (
-                tensor[kept] for tensor in (totals, history, words, parents, banned, done)
-            )
+            yield Progress(result, standing.done)
+        if keep and standing.done.any():
+            kept = (~standing.done).nonzero()[:, 0]
+            running = kept if running is None else running[kept]
+            selection = Selection._make(tensor[kept] for tensor in selection)
+            standing = Standing._make(tensor[kept] for tensor in standing)
+            repeatable = None if repeatable is None else repeatable[kept]
             keep(kept)
 
 
@@ -151,4 +194,5 @@ def _candidates(output: Tensor | tuple[Tensor, Tensor], banned: Tensor, k: int) 
     vocabulary = output.shape[2]
     padded = F.pad(output, (0, k), value=-math.inf)
     padded.scatter_(2, banned.where((banned >= 0) & (banned < vocabulary), vocabulary), -math.inf)
-    return padded.topk(k)[:2]
+    best = padded.topk(k)
+    return best.values, best.indices

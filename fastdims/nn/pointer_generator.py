@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastdims.ops.copy_distribution import copy_distribution
 from fastdims.ops.pointer.arguments import check_pointer_arguments
+from fastdims.ops.pointer.copy_distribution import copy_distribution
 from fastdims.ops.pointer.loss import pointer_generator_loss
-from fastdims.ops.pointer_topk import pointer_generator_topk
+from fastdims.ops.pointer.topk import pointer_generator_topk
 
 
 class PointerGenerator(nn.Module):

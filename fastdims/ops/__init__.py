@@ -3,10 +3,10 @@
 from fastdims.ops.additive_attention import additive_attention
 from fastdims.ops.bilstm import bilstm
 from fastdims.ops.co_attention import co_attention
-from fastdims.ops.copy_distribution import copy_distribution
 from fastdims.ops.dispatch import use_backend
+from fastdims.ops.pointer.copy_distribution import copy_distribution
 from fastdims.ops.pointer.loss import coverage_loss, pointer_generator_loss
-from fastdims.ops.pointer_topk import pointer_generator_topk
+from fastdims.ops.pointer.topk import pointer_generator_topk
 from fastdims.ops.self_attention import LayerWeights, conditional_self_attention
 
 __all__ = [

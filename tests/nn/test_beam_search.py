@@ -90,3 +90,17 @@ def test_stops_once_nothing_can_improve(backend, device):
 def test_a_wrong_step_output_is_named():
     with pytest.raises(ValueError, match="step must return"):
         beam_search(lambda _: torch.zeros(8, 9), 2, SearchSettings(), bos=BOS, eos=EOS, pad=PAD)
+
+
+def test_a_nan_reaches_its_own_articles_score(backend, device):
+    tables = torch.randn(2, 6, 6, 6, device=device).log_softmax(3)
+    tables[0] = math.nan
+    scores = search(tables, SearchSettings(beams=2, max_length=3)).scores
+    assert scores.isnan().tolist() == [[True], [False]]
+
+
+def test_many_beams_and_long_summaries(backend, device):
+    tables = torch.randn(1, 16, 16, 16).log_softmax(3)
+    rules = SearchSettings(beams=9, min_length=33, max_length=35, n_best=3)
+    expected = [score for score, _ in in_plain_python(tables[0].tolist(), rules)]
+    assert search(tables.to(device), rules).scores[0].tolist() == pytest.approx(expected, rel=1e-5)

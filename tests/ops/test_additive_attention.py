@@ -1,9 +1,9 @@
-import sys
 
 import pytest
 import torch
 
 from fastdims.ops import additive_attention as op
+from fastdims.ops import additive_attention_torch
 from tests.ops.attention_cases import additive_attention
 
 
@@ -29,7 +29,7 @@ def test_any_shape(backend, device, shape):
 
 @pytest.mark.parametrize("queries", [1, 2, 6])
 def test_blocks_of_any_size(monkeypatch, queries):
-    monkeypatch.setattr(sys.modules[op.__module__], "_CACHED_ELEMENTS", queries * 7 * 24)
+    monkeypatch.setattr(additive_attention_torch, "_CACHED_ELEMENTS", queries * 7 * 24)
     additive_attention("cpu", torch.float64, lengths=(7, 4, 2)).check(torch.float64)
 
 

@@ -23,7 +23,13 @@ SIZES = {
     "pointer loss kernel": POINTER,
     "top k kernel": POINTER | {"k": 5, "banning": True},
     "self-attention kernel": {"width": 32, "inner": 64, "heads": 2, "layers": 1, "ragged": True},
-    "beam selection kernel": {"beams": 4, "longest": 30, "n_best": 2, "no_repeat_ngram": 3},
+    "beam selection kernel": {
+        "beams": 4,
+        "longest": 30,
+        "n_best": 2,
+        "no_repeat_ngram": 3,
+        "no_stutter": True,
+    },
     "optimizer kernel": {"adam": True},
 }
 NO_GRADIENT = ("search step kernel", "top k kernel", "beam selection kernel")

@@ -16,7 +16,7 @@ from fastdims_kernels.common import (
     tanh,
     tile_size,
 )
-from fastdims_kernels.decoder_attention import attend, decoder_sizes, matvec
+from fastdims_kernels.decoder.attention import attend, decoder_sizes, matvec
 from fastdims_kernels.lstm_cell import add_gates, load_gates, lstm_cell
 
 UNITS = tl.constexpr(16)

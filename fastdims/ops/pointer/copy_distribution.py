@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import accumulator_type, custom_op
 from fastdims.ops.pointer.arguments import largest_slope
-from fastdims.ops.pointer_topk import summed_attention
+from fastdims.ops.pointer.topk_torch import summed_attention
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -56,7 +56,7 @@ def _copy_distribution(
 ) -> Tensor:
     output = _allocate_forward(logits, extended_size, kernel)
     if kernel:
-        from fastdims_kernels import copy_distribution
+        from fastdims_kernels.pointer import copy_distribution
 
         copy_distribution.forward(logits, gate_logit, attention, source_ids, output)
         return output
@@ -99,7 +99,7 @@ def _copy_distribution_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     d_logits, d_gate, d_attention = _allocate_backward(logits, gate_logit, attention)
     if kernel:
-        from fastdims_kernels import copy_distribution
+        from fastdims_kernels.pointer import copy_distribution
 
         gradients = (d_logits, d_gate, d_attention)
         saved = (logits, gate_logit, source_ids, output)

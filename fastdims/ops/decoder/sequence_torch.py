@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdims.ops.decoder_attention import Attender, AttentionWeights, Memory, lstm_cell, mixture
+from fastdims.ops.decoder.attention_torch import Attender, lstm_cell, mixture
+from fastdims.ops.decoder.bundles import AttentionWeights, DecoderInputs, Gradients, Memory, Trace
 from fastdims.ops.dispatch import accumulator_type
 from fastdims.ops.products import row_products
 
@@ -16,46 +17,26 @@ _sigmoid_backward = torch.ops.aten.sigmoid_backward
 _tanh_backward = torch.ops.aten.tanh_backward
 
 
-class Trace(NamedTuple):
-    """Every step's values, each [B, T, ...] or packed."""
-
-    states: Tensor
-    attention: Tensor
-    gates: Tensor
-    cells: Tensor
-    queries: Tensor
-    coverage: Tensor  # before the step; no columns in a model without it
-
-
-class Gradients(NamedTuple):
-    gates: Tensor  # before their activation
-    queries: Tensor
-    initial: Tensor
-    values: Tensor
-    keys: Tensor
-    vectors: Tensor  # [2, A]: of the score and coverage weights
-
-
 class _Group(NamedTuple):
     """Rows that run together. Their steps are packed: all the first ones, then all the second ones."""
 
     rows: Tensor
     running: list[int]
     """How many of the rows take each step."""
-    places: Tensor
+    indices: Tensor
     """Of each packed step, among the B * T."""
     padding: Tensor | None
-    """[places, 1]: the steps past a row's length, where they are not left out."""
+    """[indices, 1]: the steps past a row's length, where they are not left out."""
     memory: Memory
 
     def cleared(self, packed: Tensor) -> Tensor:
         return packed if self.padding is None else packed.masked_fill_(self.padding, 0)
 
     def pack(self, field: Tensor) -> Tensor:
-        return field.flatten(0, 1).index_select(0, self.places).to(self.memory.keys.dtype)
+        return field.flatten(0, 1).index_select(0, self.indices).to(self.memory.keys.dtype)
 
     def unpack(self, packed: Tensor, field: Tensor) -> None:
-        field.flatten(0, 1).index_copy_(0, self.places, packed.to(field.dtype))
+        field.flatten(0, 1).index_copy_(0, self.indices, packed.to(field.dtype))
 
     def steps(self, *packed: Tensor) -> list[tuple[Tensor, ...]]:
         return list(zip(*(field.split(self.running) for field in packed), strict=True))
@@ -69,37 +50,29 @@ def _groups(lengths: Tensor, steps: int, memory: Memory) -> Iterator[_Group]:
     exact, times = accumulator_type(memory.keys), torch.arange(steps, device=lengths.device)[:, None]
     size = max(8, _KEYS_IN_CACHE // max(1, memory.keys.shape[2:].numel()) if lengths.is_cpu else len(lengths))
     for rows in lengths.argsort(descending=True, stable=True).split(size):
-        places, running = rows * steps + times, [len(rows)] * steps
+        indices, running = rows * steps + times, [len(rows)] * steps
         taken, padding = times < lengths[rows], None
         if lengths.is_cpu:
-            places, running = places[taken], [n for n in taken.sum(1).tolist() if n]
+            indices, running = indices[taken], [n for n in taken.sum(1).tolist() if n]
         else:
             padding = ~taken.reshape(-1, 1)
-        if places.numel():
+        if indices.numel():
             values, keys, source_lengths = (tensor.index_select(0, rows) for tensor in memory)
             own = Memory(values.to(exact), keys.to(exact), source_lengths)
-            yield _Group(rows, running, places.flatten(), padding, own)
+            yield _Group(rows, running, indices.flatten(), padding, own)
 
 
-def forward(
-    inputs: Tensor,
-    lengths: Tensor,
-    initial: Tensor,
-    recurrent: Tensor,
-    memory: Memory,
-    weights: AttentionWeights,
-    trace: Trace,
-) -> None:
+def forward(inputs: DecoderInputs, trace: Trace) -> None:
     """Fill `trace`."""
-    steps, exact = inputs.shape[1], accumulator_type(inputs)
-    weights = weights.to(exact)
-    recurrent, query = recurrent.to(exact).T.contiguous(), weights.query.T.contiguous()
+    steps, exact = inputs.word_gates.shape[1], accumulator_type(inputs.initial)
+    weights = inputs.weights.to(exact)
+    recurrent, query = inputs.recurrent.to(exact).T.contiguous(), weights.query.T.contiguous()
     for field in trace:
         field.zero_()
-    for group in _groups(lengths, steps, memory):
-        attend, gates = Attender(group.memory, weights), group.pack(inputs)
+    for group in _groups(inputs.lengths, steps, inputs.memory):
+        attend, gates = Attender(group.memory, weights), group.pack(inputs.word_gates)
         part = Trace(*(gates.new_empty(len(gates), field.shape[2]) for field in trace))._replace(gates=gates)
-        state = initial[group.rows].to(exact)
+        state = inputs.initial[group.rows].to(exact)
         cell, coverage = (
             state.new_zeros(len(state), field.shape[1]) for field in (part.cells, part.coverage)
         )
@@ -119,32 +92,33 @@ def forward(
 
 
 def backward(
-    lengths: Tensor,
-    recurrent: Tensor,
-    memory: Memory,
-    weights: AttentionWeights,
-    trace: Trace,
-    d_states: Tensor,
-    d_attention: Tensor,
-    gradients: Gradients,
+    inputs: DecoderInputs, trace: Trace, *, d_states: Tensor, d_attention: Tensor, gradients: Gradients
 ) -> None:
-    """Fill `gradients`."""
-    steps, exact = d_states.shape[1], accumulator_type(d_states)
-    weights, recurrent = weights.to(exact), recurrent.to(exact)
+    """Fill `gradients`. Of `inputs.word_gates` only the shape holds."""
+    steps, exact, memory = d_states.shape[1], accumulator_type(d_states), inputs.memory
+    weights, recurrent = inputs.weights.to(exact), inputs.recurrent.to(exact)
     d_contexts = d_states.new_zeros(*d_states.shape[:2], memory.values.shape[3], dtype=exact)
-    vectors = torch.zeros_like(gradients.vectors, dtype=exact)
+    d_score, d_coverage = torch.zeros_like(weights.score), torch.zeros_like(weights.score)
     for field in (gradients.gates, gradients.queries, gradients.initial, gradients.keys):
         field.zero_()
-    for group in _groups(lengths, steps, memory):
-        upstream = [group.cleared(group.pack(d)) for d in (d_states, d_attention)]
-        d = _group_backward(group, recurrent, weights, Trace._make(map(group.pack, trace)), *upstream)
+    for group in _groups(inputs.lengths, steps, inputs.memory):
+        d = _group_backward(
+            group,
+            recurrent,
+            weights,
+            trace=Trace._make(map(group.pack, trace)),
+            d_states=group.cleared(group.pack(d_states)),
+            d_attention=group.cleared(group.pack(d_attention)),
+        )
         group.unpack(d.gates, gradients.gates)
         group.unpack(d.queries, gradients.queries)
         group.unpack(d.values, d_contexts)
         for part, field in ((d.initial, gradients.initial), (d.keys, gradients.keys)):
             field.index_copy_(0, group.rows, part.to(field.dtype))
-        vectors += d.vectors
-    gradients.vectors.copy_(vectors)
+        d_score += d.score
+        d_coverage += d.coverage
+    gradients.score.copy_(d_score)
+    gradients.coverage.copy_(d_coverage)
     shares = mixture(trace.attention, trace.queries[..., memory.keys.shape[3] :].sigmoid())
     dtype = gradients.values.dtype
     torch.bmm(shares.mT.to(dtype), d_contexts.to(dtype), out=gradients.values.flatten(1, 2))
@@ -170,7 +144,7 @@ def _group_backward(
     scale = 4 * weights.score
     edit = None if attend.edit is None else (attend.edit * (scale / 2)).flatten(1)[:, None].mT
     to_coverage = None if weights.coverage is None else scale * weights.coverage
-    vectors = d_states.new_zeros(2, rows, 1, keys_width)
+    d_score_weight, d_coverage_weight = d_states.new_zeros(2, rows, 1, keys_width)
     d_cells, d_covered = d_states.new_zeros(rows, width), d_states.new_zeros(rows, 1, source)
 
     by_row = (trace.queries, attend.editing_gate(trace.queries), trace.attention, trace.coverage, d_attention)
@@ -188,9 +162,9 @@ def _group_backward(
             d_weight += d_covered[:n]
         d_score = torch._softmax_backward_data(d_weight, attention, 2, attention.dtype)
 
-        d_hidden, d_query, d_step, through_cell, to_gates, forget = of_cell[t]
+        d_hidden, d_query, d_step, through_cell, to_gates, forget_gate = of_cell[t]
         inner = attend.activations(query, gate, coverage).squeeze(1)
-        vectors[0, :n].baddbmm_(d_score, inner)
+        d_score_weight[:n].baddbmm_(d_score, inner)
         d_inner = _sigmoid_backward.grad_input(d_score.mT, inner, grad_input=inner)
         d_keys[:n, -1].add_(d_inner)
         torch.mul(d_inner.sum(1), scale, out=d_query[:, :keys_width])
@@ -200,30 +174,36 @@ def _group_backward(
             d_query[:, keys_width:] = _sigmoid_backward(d_gate, gate).squeeze(1)
         if to_coverage is not None:
             d_covered[:n].add_(row_products(d_inner, to_coverage))
-            vectors[1, :n].baddbmm_(coverage, d_inner)
+            d_coverage_weight[:n].baddbmm_(coverage, d_inner)
 
         d_hidden = torch.addmm(d_hidden, d_query, weights.query)
         d_cell = d_cells[:n].addcmul_(d_hidden, through_cell)
         torch.mul(torch.cat([d_cell, d_cell, d_cell, d_hidden], 1), to_gates, out=d_step)
-        d_cell *= forget
+        d_cell *= forget_gate
         d_earlier[t][:n].addmm_(d_step, recurrent)
 
     if edit is not None:
         d_keys[:, 1].sub_(d_keys[:, 0])
-    d_score_weight, d_coverage_weight = vectors.sum((1, 2))
-    d_vectors = torch.stack([2 * d_score_weight, scale * d_coverage_weight])
-    return Gradients(d_gates, d_queries, d_initial, d_states[:, width:], d_keys.mul_(scale), d_vectors)
+    return Gradients(
+        gates=d_gates,
+        queries=d_queries,
+        initial=d_initial,
+        values=d_states[:, width:],
+        keys=d_keys.mul_(scale),
+        score=2 * d_score_weight.sum((0, 1)),
+        coverage=scale * d_coverage_weight.sum((0, 1)),
+    )
 
 
 def _cell_slopes(trace: Trace, running: list[int]) -> tuple[Tensor, Tensor, Tensor]:
     """For all steps: d hidden / d cell; d (cell, cell, cell, hidden) / d gates; d cell / d earlier cell."""
-    enter, forget, candidate, leave = trace.gates.chunk(4, 1)
+    input_gate, forget_gate, candidate, output_gate = trace.gates.chunk(4, 1)
     cells, squashed = trace.cells.split(running), trace.cells.tanh()
     earlier = [cell[:n] for cell, n in zip((torch.zeros_like(cells[0]), *cells), running, strict=False)]
     to_gates = [
-        _sigmoid_backward(candidate, enter),
-        _sigmoid_backward(torch.cat(earlier), forget),
-        _tanh_backward(enter, candidate),
-        _sigmoid_backward(squashed, leave),
+        _sigmoid_backward(candidate, input_gate),
+        _sigmoid_backward(torch.cat(earlier), forget_gate),
+        _tanh_backward(input_gate, candidate),
+        _sigmoid_backward(squashed, output_gate),
     ]
-    return _tanh_backward(leave, squashed), torch.cat(to_gates, 1), forget
+    return _tanh_backward(output_gate, squashed), torch.cat(to_gates, 1), forget_gate

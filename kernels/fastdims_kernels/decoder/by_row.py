@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import launcher, store_vector
-from fastdims_kernels.decoder_attention import attend, decoder_sizes, matvec, zero_rows
+from fastdims_kernels.decoder.attention import attend, decoder_sizes, matvec, zero_rows
 from fastdims_kernels.lstm_cell import add_gates, load_gates, lstm_cell, store_gates
 
 

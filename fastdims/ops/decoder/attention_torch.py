@@ -1,34 +1,11 @@
-"""What the DIMS decoder attends to, and one step of that attention in PyTorch (eq. 12-15).
-
-The editing gate commutes with the key projection, W (g h + (1 - g) h') = g W h + (1 - g) W h', so both
-versions of the article are projected once, outside the loop over steps.
-"""
-
-from typing import NamedTuple
+"""One step of the decoder's LSTM cell and attention in PyTorch (eq. 11-15)."""
 
 import torch
 from torch import Tensor
 
+from fastdims.ops.decoder.bundles import AttentionWeights, Memory
 from fastdims.ops.masks import length_mask
 from fastdims.ops.products import row_products
-
-
-class Memory(NamedTuple):
-    """The article. G is 2 with a video-aware version for the editing gate to mix in, and otherwise 1."""
-
-    values: Tensor  # [B, G, S, M]
-    keys: Tensor  # [B, G, S, A]
-    lengths: Tensor  # [B]
-
-
-class AttentionWeights(NamedTuple):
-    query: Tensor  # [A + G - 1, H]; the row after the first A is the editing gate's
-    query_bias: Tensor  # [A + G - 1]
-    score: Tensor  # [A]
-    coverage: Tensor | None  # [A]
-
-    def to(self, dtype: torch.dtype) -> "AttentionWeights":
-        return AttentionWeights._make(None if weight is None else weight.to(dtype) for weight in self)
 
 
 class Attender:
@@ -81,8 +58,8 @@ def mixture(attention: Tensor, gate: Tensor) -> Tensor:
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
     """The next hidden state and cell. Activates `gates` [..., 4H] in place, in `torch.nn.LSTM`'s order."""
-    enter, forget, candidate, leave = gates.chunk(4, -1)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, -1)
     activated = candidate.tanh()
     gates.sigmoid_()
-    cell = (forget * cell).addcmul_(enter, candidate.copy_(activated))
-    return cell.tanh().mul_(leave), cell
+    cell = (forget_gate * cell).addcmul_(input_gate, candidate.copy_(activated))
+    return cell.tanh().mul_(output_gate), cell

@@ -3,9 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdims.ops import decoder_loop
-from fastdims.ops.decoder import attention_decoder
-from fastdims.ops.decoder_attention import AttentionWeights, Memory
+from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder, sequence_torch
 from tests.oracle import assert_same_function
 
 
@@ -74,7 +72,7 @@ def test_any_sizes(sizes, source, backend, device):
 
 
 def test_rows_in_several_groups(monkeypatch):
-    monkeypatch.setattr(decoder_loop, "_KEYS_IN_CACHE", 1)
+    monkeypatch.setattr(sequence_torch, "_KEYS_IN_CACHE", 1)
     check("cpu", torch.float64, torch.randint(5, (19,)).tolist(), torch.randint(1, 9, (19,)).tolist())
 
 

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import launcher, load_vector, sigmoid, store_tile, store_vector
-from fastdims_kernels.decoder_attention import TILE, activations, decoder_sizes, edited, zero_rows
+from fastdims_kernels.decoder.attention import TILE, activations, decoder_sizes, edited, zero_rows
 from fastdims_kernels.lstm_cell import load_gates, lstm_cell_backward, store_gates
 
 
