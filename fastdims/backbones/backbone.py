@@ -46,7 +46,10 @@ class Backbone(nn.Module):
     is_copied: ClassVar[bool] = False
     """Whether a model's folder holds a copy of it. Only then can it be trained."""
     least_match: ClassVar[float] = 0.0
-    """A cover image whose cosine with every candidate is below this shows none of them."""
+    """A cover image whose cosine with every candidate is below this shows none of them.
+
+    Each kind's value keeps the labels of 99% of covers that come from the video: see docs/results.md.
+    """
 
     def __init_subclass__(cls, kind: str) -> None:
         cls.kind, KINDS[kind] = kind, cls
@@ -85,6 +88,8 @@ class Precomputed(Backbone, kind=PRECOMPUTED):
 class Pixels(Backbone, kind="pixels"):
     """An 8 x 8 thumbnail. It needs no download, and is enough to tell colours and large shapes apart."""
 
+    least_match = 0.2
+
     def forward(self, frames: Tensor) -> Tensor:
         return nn.functional.adaptive_avg_pool2d(frames / 127.5 - 1, 8).flatten(1)
 
@@ -93,6 +98,7 @@ class ImageTextBackbone(Backbone, kind="image-text"):
     """The image encoder of CLIP, SigLIP or a relative, from transformers or open_clip."""
 
     has_files = reads_text = True
+    least_match = 0.55
 
     def __init__(self, model: ImageTextModel):
         super().__init__()
@@ -119,6 +125,7 @@ class TimmBackbone(Backbone, kind="timm"):
     """Any model of timm, without its classifier."""
 
     has_files = is_copied = True
+    least_match = 0.35
     mean: Tensor
     std: Tensor
 
