@@ -9,7 +9,6 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.concepts.dataset import as_prose
 from fastdims.concepts.features import middle_frames
 from fastdims.concepts.model import Concept, ConceptModel
@@ -20,17 +19,14 @@ from fastdims.inference.story import Story
 from fastdims.io.segments import Segment, segment_of
 from fastdims.io.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
 from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT
 from fastdims.store.hub import model_folder
+from fastdims.store.layout import SUMMARIZER_FOLDER
 from fastdims.summarizer import Result, Summarizer
 from fastdims.summarizer.result import Seen
 from fastdims.video.shots import detect_shots
 from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, TextSummarizer
 from fastdims.writers.writer import Draft, Writer
-
-ConceptResult = Result
-
-SUMMARIZER_FOLDER = "summarizer"
-"""Where a model's folder holds its fine-tuned summariser, if it has one."""
 
 _WANTED_CONCEPTS = 9  # about the steps of a recipe
 _RECENT_CHARACTERS = 2000
@@ -49,7 +45,7 @@ def per_segment(model: ConceptModel, segments: int) -> int:
 def summarizer_of(folder_or_hub_id: Path | str) -> str:
     """The name of a concept model's own summariser, or else of the default one."""
     own = model_folder(folder_or_hub_id) / SUMMARIZER_FOLDER
-    return str(own) if own.is_dir() else DEFAULT_SUMMARIZER
+    return str(own) if (own / "config.json").is_file() else DEFAULT_SUMMARIZER
 
 
 class ConceptSummarizer:

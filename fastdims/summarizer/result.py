@@ -135,7 +135,7 @@ class Result:
             outputs.remove(*set(earlier).difference(written))
         return folder / PAGE
 
-    def save_covers(self, folder: Path | str, name: None = None) -> None:
+    def save_covers(self, folder: Path | str) -> None:
         """Writes only the covers, as `VIDEO-frame-INDEX.jpg`, and sets their `path`.
 
         Args:
