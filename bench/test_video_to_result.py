@@ -9,11 +9,14 @@ import torch
 from bench.baseline import search
 from bench.video.clips import CLIPS, Clip
 from bench.workloads import filled, twins
-from fastdims import Summarizer, presets
+from fastdims import Summarizer
 from fastdims.backbones.backbone import TimmBackbone
+from fastdims.backbones.description import BackboneDescription
 from fastdims.data.vocabulary import SPECIAL, Texts, Vocabulary
 from fastdims.model.batch import Batch
-from fastdims.store.folder import WEIGHTS, ModelFolder
+from fastdims.settings import Settings
+from fastdims.store.folder import ModelFolder
+from fastdims.store.layout import BACKBONE, WEIGHTS
 from fastdims.text.words import split_words
 from fastdims.video import Evenly, EveryNth, read_frames
 
@@ -46,10 +49,15 @@ def test_video_to_result(preset, gop, contender, measure, clip_file, device, dty
     time.
     """
     architecture = "test_resnet" if tiny else "resnet50"
-    recipe = {"architecture": architecture, "options": {}, "mean": [0.5] * 3, "std": [0.25] * 3}
-    backbone = TimmBackbone(timm.create_model(architecture, num_classes=0), recipe).eval()
+    recipe = {
+        "architecture": architecture,
+        "options": {"num_classes": 0},
+        "mean": [0.5] * 3,
+        "std": [0.25] * 3,
+    }
+    backbone = TimmBackbone(timm.create_model(architecture, num_classes=0), recipe, device)
     sizes = {"vocab_size": 200 if tiny else 50_000, "frame_feature_size": backbone.network.num_features}
-    settings = presets.preset(preset).change(sizes | {"min_length": 12, "max_length": 12})
+    settings = Settings.preset(preset).change(sizes | {"min_length": 12, "max_length": 12})
     vocabulary = Vocabulary(filled(list(SPECIAL.values()), settings.model.vocab_size))
     (model, textbook), path = (
         twins(settings.model, device),
@@ -58,7 +66,9 @@ def test_video_to_result(preset, gop, contender, measure, clip_file, device, dty
     article = " ".join(vocabulary.words[-97:])
 
     if contender == "fastdims":
-        ModelFolder(tmp_path, settings, vocabulary).save(backbone.serialised())
+        folder = ModelFolder(tmp_path, settings, vocabulary, BackboneDescription("timm", architecture))
+        for name, content in (folder.text_files() | {BACKBONE: backbone.serialised()}).items():
+            (tmp_path / name).write_bytes(content)
         safetensors.torch.save_file(model.state_dict(), tmp_path / WEIGHTS)
         summarizer = Summarizer.from_pretrained(tmp_path, device)
 
@@ -69,7 +79,7 @@ def test_video_to_result(preset, gop, contender, measure, clip_file, device, dty
         return measure(job)
 
     indices = read_frames(path, EveryNth() if preset == "paper" else Evenly(), size=(8, 8)).indices
-    backbone, textbook = backbone.to(device, memory_format=torch.channels_last), textbook.to(dtype).eval()
+    textbook = textbook.to(dtype).eval()
 
     def job():
         frames, small = by_opencv(path, indices, (settings.frames.height, settings.frames.width))

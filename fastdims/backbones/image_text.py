@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdims.backbones.towers import OPEN_CLIP_PREFIXES, load_towers
+from fastdims.backbones.towers import load_towers
 from fastdims.errors import InputError
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
@@ -166,10 +165,3 @@ def _stored_by_position(_: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tenso
     """The module transposes its inputs, and torch then copies a frozen weight once for every position."""
     same = {x: x.transpose(0, 1).contiguous().transpose(0, 1) for x in set(inputs)}
     return tuple(same[x] for x in inputs)
-
-
-def is_image_text(name: str) -> bool:
-    """Tells these models' names from timm's, which have no owner or start with `hf-hub:` or `timm/`."""
-    if name.startswith(OPEN_CLIP_PREFIXES):
-        return "clip" in name.lower() or Path(name.partition(":")[2], "open_clip_config.json").is_file()
-    return Path(name).is_dir() or ("/" in name and not name.startswith("timm/"))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastdims.backbones.backbone import Backbone, load_backbone
+from fastdims.backbones.backbone import Backbone
 from fastdims.backbones.loading import loaded_once
 from fastdims.data.candidates import (
     CandidateReader,
@@ -61,19 +61,13 @@ class TrainedModel:
 
     @loaded_once
     def backbone(self) -> Backbone:
-        return self.loaded.tuned_backbone or load_backbone(
-            self.settings.frames, self.device, self.folder.saved_backbone
-        )
+        return self.loaded.tuned_backbone or self.folder.load_backbone(self.device)
 
     @property
     def identity(self) -> object:
         """JSON that changes whenever its results would."""
-        return (
-            asdict(self.settings),
-            self._files,
-            model_state(self.settings.frames.backbone),
-            self.device.type,
-        )
+        backbone = self.folder.backbone and self.folder.backbone.as_key()
+        return asdict(self.settings), self._files, backbone, self.device.type
 
     def read(self, stories: Sequence[Story], decode: Decoder | None = None) -> list[Reading | InputError]:
         """Runs the model on those stories that it has not yet read.

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from fastdims.backbones.image_text import ImageTextModel, is_image_text
+from fastdims.backbones.image_text import ImageTextModel
 from fastdims.errors import InputError
 from fastdims.io.images import to_image
 from tests.pretrained.tiny import as_frames, scene
@@ -89,15 +89,3 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, siglip):
         InputError, match=r"^this needs transformers: install fastdims with its \[concepts\] extra$"
     ):
         ImageTextModel(siglip)
-
-
-def test_names_are_told_from_timms(siglip, resnet_clip):
-    assert all(
-        map(
-            is_image_text,
-            [siglip, resnet_clip, "openai/clip-vit-base-patch32", "hf-hub:timm/resnet50_clip.openai"],
-        )
-    )
-    assert not any(
-        map(is_image_text, ["resnet50", "pixels", "timm/resnet18.a1_in1k", "hf-hub:timm/resnet18.a1_in1k"])
-    )

@@ -55,7 +55,7 @@ def test_summarize_prints_json_and_writes_the_cover(here):
         ("model/config.json", None, "not a model folder"),
         ("model/config.json", b"{", "config.json: damaged"),
         ("model/config.json", b'{"format_version": 1}', "config.json: damaged"),
-        ("model/config.json", b'{"format_version": 3}', "format 3 is newer"),
+        ("model/config.json", b'{"format_version": 99}', "format 99 is newer"),
         ("model/vocabulary.json", b'["a"]', "vocabulary.json: 1 words"),
         ("model/model.safetensors", b"cut", "model.safetensors: damaged"),
         ("model/model.safetensors", None, "model.safetensors: no such file"),

@@ -49,6 +49,17 @@ def test_a_silent_video_is_summarised_by_its_concepts(pipeline, corpus):
     assert "no transcript" in result.notes[0]
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_with_nothing_said_or_seen_the_summary_is_empty(pipeline, corpus, monkeypatch, tmp_path, streamed):
+    monkeypatch.setattr(pipeline.model, "leniency", -torch.inf)
+    video = corpus / "videos/101/v0.mp4"
+    *_, result = pipeline.stream(video, covers=1) if streamed else [pipeline(video, covers=1)]
+    assert (result.summary, [cover.score for cover in result.covers]) == ("", [None])
+    assert [concepts for _, concepts in result.segments] == [[]] * 3
+    assert "none of the concepts" in result.notes[0] and "the summary is empty" in result.notes[1]
+    assert "0:02.00 to 0:04.00" in result.save(tmp_path).read_text("utf-8")
+
+
 def test_a_stream_encodes_each_segment_once_and_decodes_over_all(pipeline, encoded, subtitled):
     results = list(pipeline.stream(subtitled))
     assert encoded == [f"{seen.capitalize()}. {said}" for seen, said in zip(SEEN, SAID, strict=True)]
