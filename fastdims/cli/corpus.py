@@ -44,20 +44,25 @@ def prepare(
     device: options.Device = None,
 ) -> None:
     """Split the text into words and encode the frames. Run it again to resume or update."""
-    from fastdims import presets
     from fastdims.data.prepare import Recipe, prepare
     from fastdims.runtime import distributed
+    from fastdims.settings import Settings
 
-    settings = presets.preset(preset or "default").change(options.changes(config, setting, backbone=backbone))
+    settings = Settings.preset(preset).change(options.changes(config, setting, backbone=backbone))
     frames = settings.frames if settings.model.sees_video else None
     with distributed.process_group(device):
+        columns = options.column_names(column)
         done = prepare(
-            data, out, Recipe(frames, settings.model.summary, options.column_names(column), device)
+            data,
+            out,
+            Recipe(frames=frames, need_title=settings.model.summary, columns=columns, device=device),
         )
         if distributed.rank() == 0:
             print(
                 f"Prepared {len(done):,} rows in {out}: {done.with_frames:,} with frames, "
                 f"{done.labelled:,} with a cover, {done.skipped:,} skipped."
             )
+            if done.unmatched:
+                print(f"{done.unmatched:,} covers match none of their row's frames, and give no label.")
             if done.cover_similarity is not None:
                 print(f"Mean cosine of a cover and its closest frame: {done.cover_similarity:.3f}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fastdims.concepts.config import FRAMES_PER_SEGMENT
 from fastdims.errors import InputError
 from fastdims.io.records import fields
 from fastdims.io.segments import Segment, has_steps, segment_of, steps_of
@@ -15,6 +14,7 @@ from fastdims.io.tables import JSON_SUFFIXES, TABLE_SUFFIXES, NoHeader, looks_li
 from fastdims.io.text import read_text
 from fastdims.io.transcripts import joined, read_subtitle_stream, read_transcript
 from fastdims.runtime.progress import log
+from fastdims.settings.concepts import FRAMES_PER_SEGMENT
 from fastdims.text.words import clean
 
 MAX_CONCEPTS = 200_000

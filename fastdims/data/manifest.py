@@ -184,7 +184,7 @@ def read_rows_and_records(
             unseen.pop(field, None)
         return found
 
-    folder, count = str(path.absolute().parent), 0
+    folder, count = str(path.absolute().parent).rstrip(os.sep) + os.sep, 0
     records = read_records(path, lambda headers: any(name in headers for name in names["content"]))
     try:
         for count, (number, record, problem) in enumerate(records, 1):
@@ -338,7 +338,10 @@ def _file(folder: str, name: str) -> str:
         raise InputError(f"{name[:100]} is a link; `fastdims download` fetches video_url and image_url")
     if "\0" in name or "\n" in name:
         raise InputError(f"{name[:100]!r} is not the name of one file")
-    return os.path.join(folder, name.replace("\\", os.sep))  # noqa: PTH118 (Path is 10x slower)
+    name = name.replace("\\", os.sep)
+    if name.startswith(os.sep) or ":" in name:
+        return os.path.join(folder, name)  # noqa: PTH118 (Path would respell it)
+    return folder + name  # most rows, and several times quicker
 
 
 def _cover_index(cell: str) -> int:

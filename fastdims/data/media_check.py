@@ -54,12 +54,12 @@ def _is_video(path: Path, read_to_end: bool) -> bool:
 def _reaches_its_end(container: InputContainer) -> bool:
     """Compares the packets with what the container's header promises."""
     if container.format.name == "mpegts":  # which has no header
-        return any(container.size % size == 0 for size in _TRANSPORT_PACKET_SIZES)
+        return any((container.size or 0) % size == 0 for size in _TRANSPORT_PACKET_SIZES)
     video, frames, end = container.streams.video[0], 0, 0.0
     for packet in container.demux():
         if packet.is_corrupt:
             return False
-        frames += packet.stream.index == video.index and packet.size > 0
+        frames += packet.stream_index == video.index and packet.size > 0
         if (time := packet.pts if packet.pts is not None else packet.dts) is not None and packet.time_base:
             end = max(end, float((time + (packet.duration or 0)) * packet.time_base))
     if frames and frames == video.frames:

@@ -2,6 +2,7 @@
 
 import html
 import re
+import warnings
 from pathlib import Path
 
 from fastdims.errors import InputError
@@ -153,14 +154,15 @@ def unescape(text: str) -> str:
 
 
 def _page_text(page: str) -> str:
+    warnings.filterwarnings("ignore", "SOCKS support in urllib3")  # trafilatura imports it, to fetch pages
     import trafilatura
 
     # The library falls back on any text at all, so a page of menus must lose them first.
     furniture = ["//nav", "//footer", "//noscript", "//button", "//*[@role='navigation']"]
     text = trafilatura.extract(page, include_comments=False, include_tables=False, prune_xpath=furniture)
-    if not text or not re.search(r"[.!?。！？।؟]|.{200}", text):
+    if not text or not re.search(r"[^.][.!?](?!\.)|[。！？।؟]|.{200}", text):  # not one sentence
         raise InputError("the web page holds no article; if a script loads it, copy its text from a browser")
-    return clean("\n\n".join(text.splitlines()))
+    return clean("\n\n".join(filter(None, map(str.strip, text.splitlines()))))
 
 
 def _markdown_text(markdown: str) -> str:

@@ -15,7 +15,18 @@ _NAN_VALUE = re.compile(rb'":(?<!\\":) ?NaN(?=\s*[,}])')
 
 
 def line_records(lines: Iterable[str]) -> Iterator[Record]:
-    """Reads JSON Lines. A bad line costs only itself."""
+    """Reads JSON Lines. A bad line costs only itself.
+
+    Args:
+        lines: The file's lines.
+
+    Returns:
+        A record for each line that is not blank.
+
+    Example:
+        >>> [record.number for record in line_records(["{}", "", "{}"])]
+        [1, 3]
+    """
     for number, line in enumerate(lines, 1):
         if line := line.strip().lstrip("\ufeff").removesuffix(","):
             try:
@@ -25,7 +36,20 @@ def line_records(lines: Iterable[str]) -> Iterator[Record]:
 
 
 def array_records(path: Path, file: TextIO) -> Iterator[Record]:
-    """Streams an array of objects, however large. Its fractions come as `Decimal`."""
+    """Streams an array of objects, however large. Its fractions come as `Decimal`.
+
+    Args:
+        path: The file's name, for the `InputError` that a syntax error raises.
+        file: The open file.
+
+    Returns:
+        A record for each item.
+
+    Example:
+        >>> import io
+        >>> next(array_records(Path("a.json"), io.StringIO('[{"id": 7}]'))).value
+        {'id': 7}
+    """
     import ijson
 
     items = ijson.sendable_list()
@@ -47,7 +71,20 @@ def array_records(path: Path, file: TextIO) -> Iterator[Record]:
 
 
 def document_records(path: Path, text: str, is_row: IsRow) -> Iterator[Record]:
-    """Reads one JSON value that holds the rows, or several values one after another."""
+    """Reads one JSON value that holds the rows, or several values one after another.
+
+    Args:
+        path: The file's name, for the `InputError` that a syntax error raises.
+        text: All of the file.
+        is_row: Tells a row from an object that holds rows.
+
+    Returns:
+        A record for each row.
+
+    Example:
+        >>> next(document_records(Path("a.json"), '{"data": [{"id": 7}]}', lambda names: "id" in names)).value
+        {'id': 7}
+    """
     values: list[Any] = []
     end = 0
     try:

@@ -152,6 +152,23 @@ def steps_of(video: dict[str, Any], where: str) -> dict[str, Any]:
     return {f"{where}, step {number}": step for number, step in enumerate(steps, 1)}
 
 
+def clock_seconds(clock: str) -> float:
+    """Reads `[h:]m:s[.fraction]`, whose decimal point may be a comma.
+
+    Args:
+        clock: A time in that form, or plain seconds.
+
+    Returns:
+        The time in seconds.
+
+    Example:
+        >>> clock_seconds("1:02,5")
+        62.5
+    """
+    parts = reversed(clock.replace(",", ".").split(":"))
+    return sum(float(part) * 60**power for power, part in enumerate(parts))
+
+
 def _time_column(names: Collection[str], pattern: re.Pattern[str], where: str) -> str:
     """PySceneDetect, for one, gives each time as a frame number, a timecode and seconds."""
     matching = [name for name in names if pattern.match(name)]
@@ -188,4 +205,4 @@ def _seconds(time: Any, where: str) -> float:
     written = written.replace(",", ".")
     if not re.fullmatch(_TIME, written):
         raise InputError(f"{where}: a segment's times are seconds or h:mm:ss, not {time!r:.40}")
-    return sum(float(part) * 60**power for power, part in enumerate(reversed(written.split(":"))))
+    return clock_seconds(written)

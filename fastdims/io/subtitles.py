@@ -13,6 +13,7 @@ from pysubs2.formats.substation import EVENT_FIELDS
 from pysubs2.formats.ttml import TTMLFormat
 
 from fastdims.errors import InputError
+from fastdims.io.segments import clock_seconds
 
 _CLOCK = r"(?:\d{1,4}:)?\d{1,3}:\d{1,2}(?:[.,]\d{1,6})?"
 _LONG_CLOCK = r"\d{1,2}:\d\d:\d\d\.\d{2,3}"
@@ -21,7 +22,7 @@ _TIMING = re.compile(
     rf"|({_CLOCK}) *[-–—]+ ?> *({_CLOCK})(?:\s.*)?"  # SubRip and WebVTT
     rf"|({_LONG_CLOCK}),({_LONG_CLOCK})"  # SBV and SubViewer
 )
-_MEANT_AS_TIMING = re.compile(r"\[?-?\d+[:.,]\S* *-+>|\d+:\d\d:[\w.]+,\d+:\d\d:[\w.]+$")
+_MEANT_AS_TIMING = re.compile(r"\[?-?\d+[:.,][^\s-]* *-+>|\d+:\d\d:[\w.]+,\d+:\d\d:[\w.]+$")
 _WEBVTT_NOT_CUE = re.compile(r"(?<=\n\n)(?:NOTE|STYLE|REGION)(?=\s)(?:(?!.*-->).*\n)(?:(?!.*-->).+\n)*")
 _ASS_OVERRIDE = re.compile(r"(\{[^{}]*\})")
 _ASS_DRAWING_MODE = re.compile(r"\\p(\d+)")
@@ -37,10 +38,18 @@ _REFUSED = {
 
 
 def parse_subtitles(text: str) -> list[SSAEvent] | None:
-    """Gives the events of SubRip, WebVTT, ASS, SSA, TTML, SAMI, SBV, MPL2 or MicroDVD, or None for prose.
+    """Parses SubRip, WebVTT, ASS, SSA, TTML, SAMI, SBV, MPL2 or MicroDVD.
 
-    An event's text is SubRip's: it may hold tags and entities, and `\\N` ends a line. If no event has a
-    length, their times are not known.
+    Args:
+        text: All of a file, cleaned. Damaged subtitles and other markup raise `InputError`.
+
+    Returns:
+        The events, or None if the text is not subtitles. An event's text is SubRip's: it may hold tags and
+        entities, and `\\N` ends a line. If every event ends at 0, their times are not known.
+
+    Example:
+        >>> [(event.start, event.text) for event in parse_subtitles("[10][30]Hello")]
+        [(1000, 'Hello')]
     """
     try:
         if re.search(r"^\[(Script Info|Events)\]", text, re.MULTILINE | re.IGNORECASE):
@@ -66,7 +75,18 @@ def parse_subtitles(text: str) -> list[SSAEvent] | None:
 
 
 def spoken_part(ass_text: str) -> str:
-    """Removes the styles, comments and vector drawings from the text of an ASS event."""
+    """Removes the styles, comments and vector drawings from the text of an ASS event.
+
+    Args:
+        ass_text: The event's Text field.
+
+    Returns:
+        Its words, with `\\N` at each line end.
+
+    Example:
+        >>> spoken_part("{a comment}Hello")
+        'Hello'
+    """
     spoken, is_drawing = [], False
     for part in _ASS_OVERRIDE.split(ass_text):
         if _ASS_OVERRIDE.fullmatch(part):
@@ -75,12 +95,6 @@ def spoken_part(ass_text: str) -> str:
         elif not is_drawing:
             spoken.append(part)
     return "".join(spoken).replace(r"\h", " ").replace(r"\n", r"\N")
-
-
-def clock_seconds(clock: str) -> float:
-    """Reads `[h:]m:s[.fraction]`, whose decimal point may be a comma."""
-    parts = reversed(clock.replace(",", ".").split(":"))
-    return sum(float(part) * 60**power for power, part in enumerate(parts))
 
 
 class _Blocks(SubripFormat):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastdims.errors import InputError
 from fastdims.io.articles import unescape
 from fastdims.io.records import fields
-from fastdims.io.segments import Segment, has_times, segment_of
+from fastdims.io.segments import Segment, clock_seconds, has_times, segment_of
 from fastdims.io.tables import JSON_SUFFIXES, TABLE_SUFFIXES, NoHeader, looks_like_json, read_values
 from fastdims.io.text import read_text
 from fastdims.text.words import clean
@@ -245,8 +245,6 @@ def _track_cues(packets: Iterable[Any], origin: float) -> Iterator[Cue]:
 
 def _stamped_cues(text: str) -> list[Cue]:
     """Text with a time before its lines, as LRC and a transcript copied from YouTube have. Else nothing."""
-    from fastdims.io.subtitles import clock_seconds
-
     lines = [
         line for line in map(str.strip, text.splitlines()) if line and not _LYRICS_HEADER.fullmatch(line)
     ]
@@ -293,7 +291,7 @@ def _in_seconds(cues: list[Cue]) -> list[Cue]:
 
 
 def _cues_of_row(value: Any, where: str) -> list[Cue]:
-    row = {"text": value} if isinstance(value, str) else fields(value, where)
+    row: dict[str, Any] = {"text": value} if isinstance(value, str) else fields(value, where)
     text = next((row[name] for name in _TEXT_COLUMNS if name in row), None)
     if not isinstance(text, str):
         raise InputError(f"{where}: no text; a transcript in JSON has rows with start, end and text")

@@ -27,12 +27,13 @@ _WORD = re.compile(
 _PHRASE_GAP = re.compile(rf"(?<=[{WIDE}])\s+|(?<=\S)\s+(?=[{WIDE}])")
 _WORD_GAP = re.compile(rf"(?<=[{WIDE}]) (?=\S)|(?<=\S) (?=[{WIDE}])|(?<=\d) (?=%)")
 _INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f\xad\u200b\u200e\u200f\u2060\ufeff\ud800-\udfff]")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _HAS_HAN = re.compile(f"[{HAN}]").search
 _HAN_RUN = re.compile(f"[{HAN}]+")
 
 
 def clean(text: str) -> str:
-    """Removes invisible characters and outer white space, and composes accents (NFC).
+    """Removes invisible characters, colour codes and outer white space, and composes accents (NFC).
 
     Args:
         text: Any text.
@@ -44,6 +45,8 @@ def clean(text: str) -> str:
         >>> clean(" news ")
         'news'
     """
+    if "\x1b" in text:
+        text = _TERMINAL_COLOUR.sub("", text)
     return unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).strip()
 
 

@@ -50,7 +50,10 @@ def test_prose_that_looks_like_markup_is_unchanged(text):
     assert check_article(text) == text
 
 
-@pytest.mark.parametrize("body", ["", '<div id="root"></div><noscript>Please enable JavaScript.</noscript>'])
+@pytest.mark.parametrize(
+    "body",
+    ["", "<div>Loading...</div>", '<div id="root"></div><noscript>Please enable JavaScript.</noscript>'],
+)
 def test_a_page_with_no_article_gives_one_line(saved, body):
     with pytest.raises(InputError, match=r"^[^\n]*a\.html: the web page holds no article[^\n]*$"):
         read_article(saved(PAGE.format(body), "a.html"))

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from fastdims.data.vocabulary import SPECIAL, Texts, Vocabulary
 from fastdims.model.config import EOS, PAD, UNK
-from fastdims.presets import TextSettings
+from fastdims.settings import TextSettings
 from fastdims.text.sentences import split_sentences
 from fastdims.text.spelling import Article
 from fastdims.text.words import clean, rejoin_title, split_title, split_words
@@ -27,6 +27,10 @@ def test_words(text, words):
 @given(st.text())
 def test_splitting_loses_only_white_space(text):
     assert "".join(split_words(clean(text))) == "".join(clean(text).split())
+
+
+def test_terminal_colours_are_not_words():
+    assert clean("\x1b[38;5;71mRain\x1b[0m") == "Rain"
 
 
 def test_sentences():
