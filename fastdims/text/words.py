@@ -1,9 +1,7 @@
 """Splitting Chinese and English into words."""
 
-import importlib
 import re
 import unicodedata
-from typing import Any
 
 TOKENIZER = "jieba-words-1"
 """Names the rules of `split_words` and `split_title`. Models and prepared data record it, so a change to
@@ -130,9 +128,3 @@ def _is_single_words(title: str) -> bool:
     """Whether nearly all of three or more pieces are single words."""
     pieces = [piece for piece in title.split() if _HAS_HAN(piece)]
     return len(pieces) >= 3 and sum(len(split_words(piece)) == 1 for piece in pieces) >= 0.7 * len(pieces)
-
-
-def __getattr__(name: str) -> Any:
-    if module := {"Article": "spelling", "split_sentences": "sentences"}.get(name):
-        return getattr(importlib.import_module(f"fastdims.text.{module}"), name)
-    raise AttributeError(name)
