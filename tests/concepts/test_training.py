@@ -183,7 +183,7 @@ def test_a_folder_that_cannot_be_read_says_why(model, tmp_path):
     header = json.loads((tmp_path / "config.json").read_text())
     for change, message in [
         ({"format_version": 3}, "newer"),
-        ({"kind": None}, "not a model made by"),
+        ({"kind": "dims"}, "not a model made by"),
         ({"sizes": [1, 1, 1]}, "damaged"),
     ]:
         (tmp_path / "config.json").write_text(json.dumps(header | change))
