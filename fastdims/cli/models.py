@@ -1,6 +1,5 @@
 """The commands that train and measure models."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from fastdims.cli import options
+from fastdims.cli.report import print_report, table, with_interval
 
 Valid = Annotated[Path | None, Option(help="The data that picks the best epoch. The default holds out 5%.")]
 Epochs = Annotated[int | None, Option(min=1, help="The default depends on the size of the corpus.")]
@@ -90,7 +90,7 @@ def evaluate(
             device=device,
         )
         if rank() == 0:
-            _print(report, as_json)
+            print_report(report, as_json, _blocks)
 
 
 def ablate(
@@ -117,31 +117,22 @@ def ablate(
         columns = options.column_names(column)
         report = ablate(data, valid, test, out, changes, preset=preset, columns=columns, device=device)
         if rank() == 0:
-            _print(report, as_json)
+            print_report(report, as_json, _blocks)
 
 
-def _print(report: dict[str, Any], as_json: bool) -> None:
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_tables(report)))
-
-
-def _tables(report: dict[str, Any]) -> Iterator[str]:
-    """Markdown that also reads well in a terminal."""
+def _blocks(report: dict[str, Any]) -> Iterator[str]:
     yield f"{', '.join(_counts(report))}. In brackets, the 95% bootstrap interval."
     # R10@k is a rank among just 10 candidates.
     candidates = report["most_candidates"] if report["fewest_candidates"] == report["most_candidates"] else ""
     for title, headings in _HEADINGS.items():
         digits = 3 if title == "Covers" else 1
         rows = [
-            [system, *(_cell(**scores[name], digits=digits) for name in headings)]
+            [system, *(with_interval(**scores[name], digits=digits) for name in headings)]
             for system, scores in report["systems"].items()
             if headings.keys() <= scores.keys()
         ]
         if rows:
-            header = [title, *(heading.format(n=candidates) for heading in headings.values())]
-            widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-            yield ""
-            for row in (header, ["-" * width for width in widths], *rows):
-                yield "| " + " | ".join(map(str.ljust, row, widths)) + " |"
+            yield table([title, *(heading.format(n=candidates) for heading in headings.values())], rows)
 
 
 def _counts(report: dict[str, Any]) -> Iterator[str]:
@@ -156,7 +147,3 @@ def _counts(report: dict[str, Any]) -> Iterator[str]:
         yield f"{report['skipped']:,} skipped"
     if report["checkpoints"] > 1:
         yield f"mean of the {report['checkpoints']} best epochs"
-
-
-def _cell(mean: float, low: float, high: float, digits: int) -> str:
-    return f"{mean:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"

@@ -188,7 +188,10 @@ class _Job:
                     shards.write_text_shard(path, rows)
 
     def _rows(self) -> Iterator[Row]:
-        for row in read_manifest(self.manifest, self.recipe.columns, need_title=self.recipe.need_title):
+        recipe = self.recipe
+        for row in read_manifest(
+            self.manifest, recipe.columns, need_title=recipe.need_title, need_media=recipe.frames is not None
+        ):
             if isinstance(row, BadRow):
                 self.bad.append(row)
                 continue

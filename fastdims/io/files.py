@@ -59,18 +59,6 @@ def peek_json(path: Path) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
-    """Reads a JSON file that fastdims wrote, of a format up to `newest`."""
-    with reading(path):
-        return check_version(json.loads(path.read_bytes()), path, newest)
-
-
-def check_version(header: dict[str, Any], path: Path, newest: int) -> dict[str, Any]:
-    if (version := header["format_version"]) > newest:
-        raise InputError(f"{path}: format {version} is newer than this release reads; upgrade fastdims")
-    return header
-
-
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Turns whatever a missing or damaged file of ours raises into one line that names it."""

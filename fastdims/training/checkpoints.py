@@ -128,10 +128,3 @@ def kept_checkpoints(model: Path) -> list[Path]:
     if not record.get("best"):
         raise InputError(f"{model}: its training has not finished")
     return [model / epoch_file(epoch) for epoch in record["best"]]
-
-
-def check_free(out: Path, overwrite: bool) -> None:
-    from fastdims.store.saving import held_kind, occupied
-
-    if held_kind(out) and not overwrite:
-        raise occupied(out)
