@@ -185,7 +185,3 @@ class TimmBackbone(Backbone, kind="timm"):
 
     def forward(self, frames: Tensor) -> Tensor:
         return self.network(((frames - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
-
-
-def load_backbone(settings: FrameSettings, device: torch.device, saved: Any) -> Backbone:
-    return saved.load(settings, device)

@@ -16,7 +16,6 @@ from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
 from fastdims.io.files import PARTIAL_NAME, reading, write_bytes
 from fastdims.io.keys import digest
-from fastdims.io.keys import file_state as file_state
 from fastdims.io.migrations import read_migrated, stamped
 from fastdims.settings import FrameSettings
 from fastdims.text.words import TOKENIZER, split_title, split_words

@@ -99,10 +99,6 @@ class ModelFolder:
             CONFIG: config_bytes("dims", header | asdict(self.settings)),
         }
 
-    @property
-    def saved_backbone(self) -> BackboneDescription | None:
-        return self.backbone
-
 
 class LoadedModel:
     """Weights, ready to predict on a device. Called on a `Batch`, it gives a `Prediction`.
