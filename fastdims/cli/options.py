@@ -18,7 +18,9 @@ Columns = Annotated[
 ]
 Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the model that --out holds.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace the model in --out, once the new one is whole.")
+]
 
 
 def changes(
@@ -32,6 +34,7 @@ def changes(
 
 
 def column_names(assignments: list[str] | None) -> dict[str, str]:
+    """The manifest's name for each field, from --column."""
     if wrong := [assignment for assignment in assignments or () if "=" not in assignment]:
         raise InputError(f"--column takes FIELD=NAME, as in content=story, not {wrong[0]!r}")
     return dict(assignment.split("=", 1) for assignment in assignments or ())

@@ -17,7 +17,12 @@ SPECIAL = {PAD: "<pad>", UNK: "<unk>", BOS: "<s>", EOS: "</s>"}
 
 
 class Texts(NamedTuple):
-    """Articles and titles as numbers into their own list of words, so they suit any vocabulary."""
+    """Articles and titles as indices into their own list of words, so they suit any vocabulary.
+
+    Example:
+        >>> Texts.of([["rain", "fell"]], [["rain"]]).content
+        array([0, 1], dtype=int32)
+    """
 
     words: list[str]
     content: np.ndarray
@@ -28,11 +33,16 @@ class Texts(NamedTuple):
 
     @classmethod
     def of(cls, contents: Sequence[Sequence[str]], titles: Sequence[Sequence[str]]) -> Self:
+        """From the words of each article and of each title."""
         words = list(dict.fromkeys(chain(*contents, *titles)))
-        number = dict(zip(words, range(len(words)), strict=True)).__getitem__
-        content, title = (np.fromiter(map(number, chain(*part)), np.int32) for part in (contents, titles))
-        lengths = (np.fromiter(map(len, part), np.int32) for part in (contents, titles))
-        return cls(words, content, next(lengths), title, next(lengths))
+        index_of = {word: index for index, word in enumerate(words)}.__getitem__
+        return cls(
+            words=words,
+            content=np.fromiter(map(index_of, chain(*contents)), np.int32),
+            content_length=np.fromiter(map(len, contents), np.int32),
+            title=np.fromiter(map(index_of, chain(*titles)), np.int32),
+            title_length=np.fromiter(map(len, titles), np.int32),
+        )
 
     def padded(self, source_width: int, target_width: int) -> tuple[np.ndarray, np.ndarray]:
         """The first words of each article and title, then -1."""
@@ -41,7 +51,15 @@ class Texts(NamedTuple):
 
 
 class Vocabulary:
-    """Letter case does not tell words apart. Each word is kept in its most common spelling."""
+    """Letter case does not tell words apart. Each word is kept in its most common spelling.
+
+    Args:
+        words: By id, starting with the four special ones.
+
+    Example:
+        >>> vocabulary = Vocabulary.build(prepared.texts(), TextSettings())
+        >>> source, target = vocabulary.encode(texts, source_width=160, target_width=30)
+    """
 
     def __init__(self, words: list[str]):
         self.words = words
@@ -52,6 +70,7 @@ class Vocabulary:
 
     @classmethod
     def build(cls, corpus: Iterable[Texts], settings: TextSettings) -> Self:
+        """Of the common words among those that the model will read."""
         spellings: Counter[str] = Counter()
         for texts in corpus:
             read = np.hstack(texts.padded(settings.source_length, settings.target_length))
@@ -67,6 +86,7 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: Path) -> Self:
+        """From a model's `vocabulary.json`."""
         with reading(path):
             return cls(json.loads(path.read_bytes()))
 
@@ -83,10 +103,11 @@ class Vocabulary:
         ]
         table = np.array([*ids, PAD], np.int32)
         source, target = texts.padded(source_width, target_width)
-        # With each title after its article, an unknown word's first place says whether it can be copied.
+        # With each title after its article, an unknown word's first position says whether it can be copied.
         both = table[np.hstack([source, target, np.full((len(source), 1), -1)])]
         row, column = np.nonzero(both >= size)
-        _, first, same = np.unique(row * (size + len(unknown)) + both[row, column], True, True)
+        row_and_word = row * (size + len(unknown)) + both[row, column]
+        _, first, same = np.unique(row_and_word, return_index=True, return_inverse=True)
         is_first = np.zeros(both.shape, bool)
         is_first[row[first], column[first]] = True
         number, origin = is_first.cumsum(axis=1) - 1, column[first][same]
@@ -111,5 +132,5 @@ class Vocabulary:
 
 def _pad(flat: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
     column = np.arange(width)
-    places = (lengths.cumsum() - lengths)[:, None] + column
-    return np.append(flat, -1)[np.where(column < lengths[:, None], places, -1)]
+    offsets = (lengths.cumsum() - lengths)[:, None] + column
+    return np.append(flat, -1)[np.where(column < lengths[:, None], offsets, -1)]

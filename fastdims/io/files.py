@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writing files whole or not at all, and reading our own. `outputs` decides what may be replaced."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastdims.errors import InputError
+from fastdims.errors import InputError, one_line
 
 PARTIAL_NAME = r"\..*\.[0-9a-f]{8}\.partial(\.[^.]*)?"
 """Matches the names of the temporary files of `atomic`."""
@@ -16,7 +16,18 @@ PARTIAL_NAME = r"\..*\.[0-9a-f]{8}\.partial(\.[^.]*)?"
 
 @contextmanager
 def atomic(path: Path | str) -> Iterator[Path]:
-    """Yields a temporary path to write to. It replaces `path` once it is whole and on the disk."""
+    """Replaces a file only once its new content is whole and on the disk.
+
+    Args:
+        path: The file. Its folder is made if it is missing.
+
+    Yields:
+        A temporary path beside it, with the same suffix, to write to.
+
+    Example:
+        >>> with atomic("cover.jpg") as partial:
+        ...     image.save(partial)
+    """
     path = Path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.stem}.{secrets.token_hex(4)}.partial{path.suffix}")
@@ -34,19 +45,23 @@ def atomic(path: Path | str) -> Iterator[Path]:
 
 
 def write_bytes(path: Path | str, data: bytes) -> None:
+    """Writes `data` through `atomic`."""
     with atomic(path) as partial:
         partial.write_bytes(data)
 
 
 def write_json(path: Path | str, value: Any) -> None:
+    """Writes `value` as JSON through `atomic`."""
     write_bytes(path, json_bytes(value))
 
 
 def json_bytes(value: Any) -> bytes:
+    """The content of a JSON file: indented UTF-8."""
     return (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode()
 
 
 def json_line(value: Any) -> str:
+    """One line of a JSON Lines file."""
     return json.dumps(value, ensure_ascii=False) + "\n"
 
 
@@ -61,7 +76,15 @@ def peek_json(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns whatever a missing or damaged file of ours raises into one line that names it."""
+    """Turns whatever a missing or damaged file of ours raises into one line that names it.
+
+    Args:
+        path: The file that the block reads.
+
+    Example:
+        >>> with reading(path):
+        ...     words = json.loads(path.read_bytes())
+    """
     try:
         yield
     except (InputError, MemoryError, PermissionError):
@@ -69,5 +92,4 @@ def reading(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise InputError(f"{path}: no such file") from None
     except Exception as error:
-        cause = " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        raise InputError(f"{path}: damaged ({cause})") from error
+        raise InputError(f"{path}: damaged ({one_line(error)})") from error

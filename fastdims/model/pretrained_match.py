@@ -11,7 +11,16 @@ _DEVIATIONS = 2.0
 
 
 class PretrainedMatch(Hubness):
-    """100 (cosine - what the frame scores with any training article) + trust * the learned logit."""
+    """100 (cosine - what the frame scores with any training article) + trust * the learned logit.
+
+    Args:
+        size: F, of the image-text model's embeddings.
+
+    Example:
+        >>> match = PretrainedMatch(768)
+        >>> match.fit(article_embeddings)
+        >>> logits = match(learned, frames, similarity)
+    """
 
     trust: Tensor
     """Chosen on validation rows, since a small corpus is learned by heart. Training ignores it."""

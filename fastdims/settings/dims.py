@@ -179,7 +179,7 @@ class TrainingSettings(Section):
     def learning_rate_at(self, step: int, steps: int) -> float:
         """The rate of one step, counted from 0, in a run of `steps`."""
         rise = min(1.0, (step + 1) / max(1.0, self.warmup * steps))
-        return self.learning_rate * rise * (1 - step / steps if self.schedule == "linear" else 1)
+        return self.learning_rate * rise * (max(0.0, 1 - step / steps) if self.schedule == "linear" else 1)
 
 
 @dataclass(frozen=True)

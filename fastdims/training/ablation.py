@@ -31,7 +31,21 @@ def ablate(
     columns: Mapping[str, str] | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
-    """An `evaluate` report with a system for each variant, averaged over its best epochs. It resumes."""
+    """Trains and scores each of `VARIANTS`. Called again, it resumes, and keeps the finished models.
+
+    Args:
+        data: A manifest or a prepared folder.
+        valid: The data that picks the best epochs. None holds out 5% of `data`.
+        test: The data to score on.
+        out: The folder for the five models.
+        settings: As for `train`, as are `preset`, `columns` and `device`.
+
+    Returns:
+        A report as `evaluate` gives, with a system for each variant, averaged over its best epochs.
+
+    Example:
+        >>> ablate(Path("train.jsonl"), None, Path("test.jsonl"), Path("runs"))["systems"]["DIMS-G"]
+    """
     reports = {}
     if not test.exists():
         raise InputError(f"{test}: no such file")

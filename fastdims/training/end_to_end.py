@@ -15,6 +15,16 @@ class EndToEnd(DIMS):
 
     The backbone's weights are held divided by `rate`. An update of Adam has the same size whatever the
     scale of its gradient, so they move `rate` times as fast as the rest, under one learning rate.
+
+    Args:
+        config: The model's sizes.
+        backbone: A pretrained one.
+        rate: The share of the learning rate that the backbone gets.
+
+    Example:
+        >>> model = EndToEnd(config, backbone, rate=0.01)
+        >>> model.scale_down()
+        >>> weights = model.true_weights(TrainingStep(model, OptimizerSettings(), device).weights())
     """
 
     def __init__(self, config: DIMSConfig, backbone: Backbone, rate: float):
@@ -28,6 +38,7 @@ class EndToEnd(DIMS):
             weight.data = weight.data.contiguous() / self.rate
 
     def true_weights(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A state dict of this model, with the backbone's weights at their real scale."""
         return weights | {TUNED + name: weights[TUNED + name] * self.rate for name in self._scaled}
 
     def train(self, mode: bool = True) -> "EndToEnd":
