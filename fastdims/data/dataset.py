@@ -65,7 +65,7 @@ class Dataset:
     def batch(self, rows: np.ndarray) -> Batch:
         """The rows with these numbers, padded to the longest. No rows give one row of padding."""
         if not len(rows):
-            like = self.batch(self.frame_count.argmin(keepdims=True))._asdict()
+            like = self.batch(np.array([self.frame_count.argmin()]))._asdict()
             fields = {name: torch.zeros_like(field) for name, field in like.items() if field is not None}
             if "cover" in fields:
                 fields["cover"].fill_(-1)
