@@ -13,28 +13,41 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, shared_memory
-from fastdims.ops.library_lstm import library_bilstm
+from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, shared_memory
+from fastdims.ops.library_lstm import LSTMWeights, by_direction, library_bilstm, new_outputs
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
-_WEIGHTS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh": "4H"}
+_DIMS = {"weight_ih": "4H I", "weight_hh": "4H H", "bias_ih": "4H", "bias_hh": "4H"}
+_WIDEST_IN_REGISTERS = 128  # four 16-bit matrices then take half of a multiprocessor's registers
 
 
 def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs [B, S, 2H], zero on padding, and each direction's last hidden and cell states [B, 2, H].
+    """One bidirectional LSTM layer over padded rows.
 
-    x [B, S, I], lengths [B] in any order, clamped to [0, S]. `weights` are the eight of a `torch.nn.LSTM`
-    layer: weight_ih, weight_hh, bias_ih and bias_hh, forward and then reverse.
+    Args:
+        x: [B, S, I]. Its padding is never read.
+        lengths: [B], in any order, clamped to [0, S]; or None for whole rows.
+        weights: The eight of a `torch.nn.LSTM` layer: weight_ih [4H, I], weight_hh [4H, H], bias_ih [4H] and
+            bias_hh [4H], forward and then reverse.
+
+    Returns:
+        The outputs [B, S, 2H], zero on padding, and each direction's last hidden and cell states [B, 2, H].
+
+    Example:
+        >>> forward, reverse = torch.nn.LSTM(8, 16, bidirectional=True).all_weights
+        >>> outputs, hidden, cell = bilstm(torch.randn(2, 5, 8), torch.tensor([5, 3]), forward + reverse)
     """
     if len(weights) != 8:
         raise ValueError(f"weights must be 8 tensors, not {len(weights)}")
-    hidden_size = weights[1].shape[-1]
+    ahead, reverse = by_direction(weights)
+    hidden_size = ahead.weight_hh.shape[-1]
     check = Arguments(**{"H": hidden_size, "4H": 4 * hidden_size})
     check.floating("x", x, "B S I")
     check.integer("lengths", lengths, "B")
-    for (name, dims), weight in zip(list(_WEIGHTS.items()) * 2, weights, strict=True):
-        check.floating(name, weight, dims)
+    for direction in (ahead, reverse):
+        for name, dims in _DIMS.items():
+            check.floating(name, getattr(direction, name), dims)
     if x.shape[1] == 0:
         raise ValueError("x must have at least one step")
 
@@ -42,48 +55,68 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     if lengths is None:
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)
     widths, counts = {"inputs": x.shape[2], "hidden": hidden_size}, {"rows": x.shape[0], "steps": x.shape[1]}
-    if _fits_on_chip(x, hidden_size) and _KERNEL.runs(x, widths, counts):
-        return _bilstm(x, lengths, list(weights))[:3]
+    fits_in_registers = x.element_size() == 2 and hidden_size <= _WIDEST_IN_REGISTERS
+    if (fits_in_registers or _fits_in_shared_memory(x, hidden_size)) and _KERNEL.runs(x, widths, counts):
+        output, hidden, cell, *_ = _bilstm(x, lengths, list(weights), training=torch.is_grad_enabled())
+        return output, hidden, cell
     return library_bilstm(x, lengths, weights)
 
 
-def _fits_on_chip(x: Tensor, hidden_size: int) -> bool:
-    """The kernel holds four square weight tiles, and five tiles of 16 rows."""
+def _fits_in_shared_memory(x: Tensor, hidden_size: int) -> bool:
+    """The kernel holds four square weight tiles, and up to 96 rows of states and gates."""
     tile = 1 << (hidden_size - 1).bit_length()
-    return (4 * tile + 5 * 16) * tile * x.element_size() <= shared_memory(x)
+    return (4 * tile + 96) * tile * x.element_size() <= shared_memory(x)
 
 
-def _allocate_forward(x: Tensor, lengths: Tensor, weights: list[Tensor]) -> tuple[Tensor, ...]:
-    (batch, steps, _), width = x.shape, weights[1].shape[1]
-    return (
-        x.new_empty(batch, steps, 2 * width),
-        x.new_empty(batch, 2, width),
-        x.new_empty(batch, 2, width),
-        x.new_empty(batch, steps, 8 * width),
-        x.new_empty(batch, steps, 2 * width, dtype=torch.float32),
-    )
+def _allocate_forward(x: Tensor, weights: list[Tensor], training: bool) -> tuple[Tensor, ...]:
+    output, hidden, cell = new_outputs(x, weights)
+    kept_rows, (_, steps, both_directions) = x.shape[0] if training else 0, output.shape
+    gates = x.new_empty(kept_rows, steps, 4 * both_directions)
+    cells = x.new_empty(kept_rows, steps, both_directions, dtype=torch.float32)
+    return output, hidden, cell, gates, cells, x.new_empty(4 * both_directions, x.shape[2])
+
+
+def _recurrence(x: Tensor, weights: list[Tensor]) -> dict[str, Any]:
+    """The arguments that both of the kernel's passes take."""
+    from fastdims_kernels.bilstm import Direction
+
+    ahead, reverse = by_direction(weights)
+    return {
+        "ahead": Direction(weight_hh=ahead.weight_hh, bias_ih=ahead.bias_ih, bias_hh=ahead.bias_hh),
+        "reverse": Direction(weight_hh=reverse.weight_hh, bias_ih=reverse.bias_ih, bias_hh=reverse.bias_hh),
+        "in_registers": not _fits_in_shared_memory(x, ahead.weight_hh.shape[1]),
+    }
 
 
 @custom_op(_allocate_forward)
 def _bilstm(
-    x: Tensor, lengths: Tensor, weights: list[Tensor]
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Also returns every step's gates and cell, for the gradient."""
-    from fastdims_kernels import bilstm
+    x: Tensor, lengths: Tensor, weights: list[Tensor], training: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Also returns, for the gradient, every step's gates and cell, and both directions' weight_ih."""
+    from fastdims_kernels import bilstm as kernels
 
-    outputs: Any = _allocate_forward(x, lengths, weights)
-    projected = F.linear(x, torch.cat([weights[0], weights[4]]))
-    bilstm.forward(projected, lengths, *weights[1:4], *weights[5:], *outputs)
-    return outputs
+    output, hidden, cell, gates, cells, input_weight = _allocate_forward(x, weights, training)
+    torch.cat([direction.weight_ih for direction in by_direction(weights)], out=input_weight)
+    kernels.forward(
+        projected=F.linear(x, input_weight),
+        lengths=lengths,
+        output=output,
+        last_hidden=hidden,
+        last_cell=cell,
+        gates=gates if training else None,
+        cells=cells if training else None,
+        **_recurrence(x, weights),
+    )
+    return output, hidden, cell, gates, cells, input_weight
 
 
-def _allocate_backward(x: Tensor, lengths: Tensor, weights: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
-    width = weights[1].shape[1]
-    return x.new_empty(x.shape), x.new_empty(8 * width, _input_width(x.shape[2], width))
+def _gathered_width(x: Tensor, output: Tensor) -> int:
+    """Of [x, both earlier hidden states, 1], aligned for tensor cores."""
+    return (x.shape[2] + output.shape[2] + 8) // 8 * 8
 
 
-def _input_width(inputs: int, hidden_size: int) -> int:
-    return (inputs + 2 * hidden_size + 8) // 8 * 8
+def _allocate_backward(x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(4 * output.shape[2], _gathered_width(x, output))
 
 
 @custom_op(_allocate_backward)
@@ -91,6 +124,7 @@ def _bilstm_backward(
     x: Tensor,
     lengths: Tensor,
     weights: list[Tensor],
+    input_weight: Tensor,
     output: Tensor,
     gates: Tensor,
     cells: Tensor,
@@ -99,40 +133,63 @@ def _bilstm_backward(
     d_cell: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The gradient of x, and that of all weights as one matrix over [x, both earlier hidden states, 1]."""
-    from fastdims_kernels import bilstm
+    from fastdims_kernels import bilstm as kernels
 
-    d_gates = torch.empty_like(gates)
-    inputs = x.new_empty(*x.shape[:2], _input_width(x.shape[2], weights[1].shape[1]))
-    saved = (x, lengths, weights[1], weights[5], output, gates, cells)
-    bilstm.backward(*saved, d_output, d_hidden, d_cell, d_gates, inputs)
-    return d_gates @ torch.cat([weights[0], weights[4]]), d_gates.flatten(0, 1).T @ inputs.flatten(0, 1)
+    d_gates, inputs = torch.empty_like(gates), x.new_empty(*x.shape[:2], _gathered_width(x, output))
+    kernels.backward(
+        lengths=lengths,
+        output=output,
+        gates=gates,
+        cells=cells,
+        d_output=d_output,
+        d_last_hidden=d_hidden,
+        d_last_cell=d_cell,
+        d_gates=d_gates,
+        **_recurrence(x, weights),
+    )
+    kernels.gather_inputs(x=x, lengths=lengths, output=output, inputs=inputs)
+    return d_gates @ input_weight, d_gates.flatten(0, 1).T @ inputs.flatten(0, 1)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(inputs[0], inputs[1], output[0], *output[3:], *inputs[2])
-    ctx.mark_non_differentiable(*output[3:])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, *upstream: Tensor | None) -> tuple[Any, ...]:
-    x, lengths, output, gates, cells, *weights = ctx.saved_tensors
-    d_x, d_all = _bilstm_backward(x, lengths, weights, output, gates, cells, *upstream[:3])
-    inputs, width = x.shape[2], weights[1].shape[1]
-    d_weights = []
+def _gradients(
+    x: Tensor,
+    lengths: Tensor,
+    weights: list[Tensor],
+    input_weight: Tensor,
+    output: Tensor,
+    gates: Tensor,
+    cells: Tensor,
+    d_output: Tensor | None,
+    d_hidden: Tensor | None,
+    d_cell: Tensor | None,
+) -> dict[str, Any]:
+    d_x, d_all = _bilstm_backward(
+        x=x, lengths=lengths, weights=weights, input_weight=input_weight, output=output, gates=gates,
+        cells=cells, d_output=d_output, d_hidden=d_hidden, d_cell=d_cell,
+    )  # fmt: skip
+    inputs, width = x.shape[2], output.shape[2] // 2
+    d_weights: list[Tensor] = []
     for direction, rows in enumerate(d_all.chunk(2)):
-        d_bias = rows[:, inputs + 2 * width]
-        d_weights += [rows[:, :inputs], rows.narrow(1, inputs + direction * width, width), d_bias, d_bias]
-    return d_x, None, d_weights
+        d_bias, d_recurrent = rows[:, inputs + 2 * width], rows.narrow(1, inputs + direction * width, width)
+        d_weights += LSTMWeights(
+            weight_ih=rows[:, :inputs], weight_hh=d_recurrent, bias_ih=d_bias, bias_hh=d_bias
+        )
+    return {"x": d_x, "weights": d_weights}
 
 
-torch.library.register_autograd(_bilstm, _backward, setup_context=_save)
+register_gradient(_bilstm, _gradients, outputs=("output", "hidden", "cell", "gates", "cells", "input_weight"))
 
 
 def _trial(draw: Draw, *, inputs: int, hidden: int, rows: int = 16, steps: int = 64) -> Callable[[], Any]:
-    weights = []
-    for _direction in range(2):
-        weights += [draw.weight(4 * hidden, inputs), draw.weight(4 * hidden, hidden)]
-        weights += [draw.normal(4 * hidden, scale=0.3), draw.normal(4 * hidden, scale=0.3)]
+    def direction() -> LSTMWeights:
+        return LSTMWeights(
+            weight_ih=draw.weight(4 * hidden, inputs),
+            weight_hh=draw.weight(4 * hidden, hidden),
+            bias_ih=draw.normal(4 * hidden, scale=0.3),
+            bias_hh=draw.normal(4 * hidden, scale=0.3),
+        )
+
+    weights = [*direction(), *direction()]
     return partial(bilstm, draw.normal(rows, steps, inputs), draw.lengths(rows, steps), weights)
 
 

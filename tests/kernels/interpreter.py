@@ -16,7 +16,7 @@ def install():
     _multiply_alike_on_every_cpu()
     _compute_bfloat16_as_numbers()
     _drop_nan_as_a_gpu_does()
-    _emulate_the_approximate_tanh()
+    _emulate_inline_assembly()
     _refuse_access_outside_tensors()
 
 
@@ -89,19 +89,18 @@ def approximate_tanh(values):
     The error swings with the argument, as that of a table does, and the result stays within [-1, 1]. It is
     exactly 1 in size where float32's own tanh is.
     """
-    exact = np.tanh(values.astype(np.float32))
+    assert values.dtype == np.float32
+    exact = np.tanh(values)
     error = np.where(np.abs(exact) < 1, 2.0**-11 * np.cos(64 * values), 0)
     return np.clip(exact * (1 + error), -1, 1).astype(np.float32)
 
 
-def _emulate_the_approximate_tanh():
-    """The interpreter runs no inline assembly."""
+def _emulate_inline_assembly():
+    instructions = {"tanh.approx.f32 $0, $1;": approximate_tanh, "mov.b32 $0, $1;": np.copy}
 
     def create_inline_asm(builder, assembly, constraints, arguments, *_):
-        assert assembly == "tanh.approx.f32 $0, $1;"
         [argument] = arguments
-        assert argument.data.dtype == np.float32
-        result = TensorHandle(approximate_tanh(argument.data), tl.float32)
+        result = TensorHandle(instructions[assembly](argument.data), argument.dtype.scalar)
         return SimpleNamespace(get_result=lambda index: result)
 
     InterpreterBuilder.create_inline_asm = create_inline_asm

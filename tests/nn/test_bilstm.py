@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from fastdims.nn import BiLSTM
+from fastdims.ops import dispatch, use_backend
 from tests.oracle import assert_near
 
 
@@ -46,6 +47,25 @@ def test_two_layers_and_more_rows_than_a_tile(backend, device):
 @pytest.mark.parametrize(("inputs", "hidden"), [(1, 1), (128, 128), (130, 200)])
 def test_other_widths(inputs, hidden, backend, device):
     check(device, torch.bfloat16, [4, 2], inputs, hidden)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_weights_in_registers_where_shared_memory_is_small(dtype, device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(dispatch, "_SHARED_MEMORY_WITHOUT_GPU", 99 * 1024)
+    with use_backend("triton"):
+        check(device, dtype, [4, 2], hidden=100)
+
+
+def test_the_approximate_tanh_does_not_drift_over_a_long_row(backend, device):
+    check(device, torch.float16, [120], inputs=4, hidden=8)
+
+
+def test_inference_gives_the_outputs_of_training(backend, device):
+    lstm, x, lengths = BiLSTM(4, 6).to(device), torch.randn(2, 3, 4, device=device), torch.tensor([2, 1])
+    expected = lstm(x, lengths.to(device))
+    with torch.no_grad():
+        torch.testing.assert_close(lstm(x, lengths.to(device)), expected)
 
 
 def test_lengths_past_the_ends_are_clamped(backend, device):
