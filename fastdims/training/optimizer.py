@@ -15,7 +15,7 @@ from fastdims.ops.trust import Kernel
 from fastdims.settings import OptimizerSettings
 
 _ALIGNMENT = 64  # elements; kernels and cuBLAS load aligned weights faster
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_BETA1, _BETA2, _EPSILON = 0.9, 0.999, 1e-8
 _ADAGRAD_START = 0.1  # TensorFlow's default, which the paper's code uses
 
 
@@ -23,7 +23,7 @@ class FlatOptimizer:
     """Keeps fp32 master weights, and points the parameters at a working copy in `dtype`.
 
     The learning rate and the step count are tensors, so a CUDA graph follows them. With the kernel, clipping,
-    the update and the working copy are one pass over memory.
+    the update and the working copy are one pass over memory, which reads each gradient where it lies.
     """
 
     def __init__(
@@ -43,13 +43,13 @@ class FlatOptimizer:
         self.momentum = self.master.new_zeros(total if self.adam else 0)
         self.steps = self.master.new_zeros(())
         self.learning_rate = self.master.new_full((), settings.learning_rate)
-        self._gradients = self.views(self.gradient)
+        self._gradients, self._zero = self.views(self.gradient), self.working.new_zeros(())
         self._state = [self.views(flat) for flat in (self.master, self.squares, self.momentum) if len(flat)]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of a flat buffer."""
-        places = zip(self._starts, self._shapes, strict=True)
-        return [flat[start : start + shape.numel()].view(shape) for start, shape in places]
+        extents = zip(self._starts, self._shapes, strict=True)
+        return [flat[start : start + shape.numel()].view(shape) for start, shape in extents]
 
     def state(self) -> dict[str, Tensor]:
         return {
@@ -58,7 +58,9 @@ class FlatOptimizer:
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
         """Each gradient is dense, sparse in its rows, or None for zero. They may be overwritten."""
-        if self.master.is_cpu and not self._uses_kernel():
+        if self._uses_kernel():
+            self._step_by_kernel(gradients)
+        elif self.master.is_cpu:
             self._step_in_place(gradients)
         else:
             self.gather(gradients)
@@ -66,28 +68,47 @@ class FlatOptimizer:
 
     def apply(self) -> None:
         """Update from `self.gradient`."""
-        self.steps += 1
         if self._uses_kernel():
-            working = None if self.working is self.master else self.working
-            state = (self.master, self.squares, self.momentum, working, self.steps, self.learning_rate)
-            _optimizer_step(self.gradient, *state, self.settings.clip_value, self.settings.weight_decay)
-        else:
-            self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
-            self.working.copy_(self.master)
+            self._step_by_kernel(self._gradients)
+            return
+        self.steps += 1
+        self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
+        self.working.copy_(self.master)
 
     def _uses_kernel(self) -> bool:
-        return _KERNEL.runs(self.working, widths={"adam": self.adam})
+        widths = {"adam": self.adam, "decays": self.settings.weight_decay > 0, "tensors": len(self._shapes)}
+        return _KERNEL.runs(self.working, widths)
+
+    def _step_by_kernel(self, gradients: Sequence[Tensor | None]) -> None:
+        self.steps += 1
+        _optimizer_step(
+            master=self.master,
+            squares=self.squares,
+            momentum=self.momentum if self.adam else None,
+            working=None if self.working is self.master else self.working,
+            gradients=[
+                self._zero.expand(shape) if gradient is None else gradient.to_dense().to(self.working.dtype)
+                for gradient, shape in zip(gradients, self._shapes, strict=True)
+            ],
+            starts=self._starts,
+            steps=self.steps,
+            learning_rate=self.learning_rate,
+            clip_value=self.settings.clip_value,
+            weight_decay=self.settings.weight_decay,
+        )
 
     def gather(self, gradients: Sequence[Tensor | None]) -> None:
         """Copy into `self.gradient`."""
-        present = [
-            (to, g.to_dense()) for to, g in zip(self._gradients, gradients, strict=True) if g is not None
-        ]
-        if len(present) < len(gradients):
+        if any(gradient is None for gradient in gradients):
             self.gradient.zero_()
         for contiguous in (True, False):  # one strided tensor would make torch copy them all one by one
-            if pairs := [pair for pair in present if pair[1].is_contiguous() == contiguous]:
-                torch._foreach_copy_([to for to, _ in pairs], [gradient for _, gradient in pairs])
+            destinations, sources = [], []
+            for destination, gradient in zip(self._gradients, gradients, strict=True):
+                if gradient is not None and (gradient.is_sparse or gradient.is_contiguous()) == contiguous:
+                    destinations.append(destination)
+                    sources.append(gradient.to_dense())
+            if sources:
+                torch._foreach_copy_(destinations, sources)
 
     def _step_in_place(self, gradients: Sequence[Tensor | None]) -> None:
         """The CPU is bound by memory, so it updates from the gradients where they lie."""
@@ -127,7 +148,7 @@ class FlatOptimizer:
         steps = list((self.steps - 1).repeat(len(weights)))  # torch counts them up itself
         shared: dict[str, Any] = {"fused": True, "weight_decay": 0.0, "eps": _EPSILON, "maximize": False}
         if self.adam:
-            betas: dict[str, Any] = {"beta1": _BETAS[0], "beta2": _BETAS[1], "amsgrad": False}
+            betas: dict[str, Any] = {"beta1": _BETA1, "beta2": _BETA2, "amsgrad": False}
             adam(weights, gradients, list(momenta), squares, [], steps, lr=rate, **betas, **shared)
         elif rate.is_cpu:
             adagrad(weights, gradients, squares, steps, lr=rate.item(), lr_decay=0.0, **shared)
@@ -136,13 +157,14 @@ class FlatOptimizer:
                 weight.addcdiv_(gradient * -rate, square.addcmul_(gradient, gradient).sqrt().add_(_EPSILON))
 
 
-@custom_op(lambda *_: None, mutates=("master", "squares", "momentum", "working"))
+@custom_op(lambda: None, mutates=("master", "squares", "momentum", "working"))
 def _optimizer_step(
-    gradient: Tensor,
     master: Tensor,
     squares: Tensor,
-    momentum: Tensor,
+    momentum: Tensor | None,
     working: Tensor | None,
+    gradients: list[Tensor],
+    starts: list[int],
     steps: Tensor,
     learning_rate: Tensor,
     clip_value: float,
@@ -150,21 +172,39 @@ def _optimizer_step(
 ) -> None:
     from fastdims_kernels import optimizer
 
-    state = (master, squares, momentum, working, steps, learning_rate)
-    optimizer.step(gradient, *state, clip_value, weight_decay, *_BETAS, _EPSILON)
+    optimizer.step(
+        gradients=gradients,
+        starts=starts,
+        master=master,
+        squares=squares,
+        momenta=momentum,
+        working=working,
+        steps=steps,
+        learning_rate=learning_rate,
+        clip_value=clip_value,
+        weight_decay=weight_decay,
+        beta1=_BETA1,
+        beta2=_BETA2,
+        epsilon=_EPSILON,
+    )
 
 
-def _trial(draw: Draw, *, adam: bool) -> Callable[[], Any]:
-    weight = nn.Parameter(draw.normal(5000).detach())
-    gradients = draw.normal(3, 5000, scale=2.0).detach()
-    settings = OptimizerSettings(name="adam" if adam else "adagrad", learning_rate=0.1, weight_decay=0.1)
+def _trial(draw: Draw, *, adam: bool, decays: bool = True, tensors: int = 3) -> Callable[[], Any]:
+    """The first tensor spans several programs, and the gradients are strided and partly zero."""
+    shapes = [(150, 33)] + [(7, 5)] * (tensors - 1)
+    weights = [nn.Parameter(draw.normal(*shape).detach()) for shape in shapes]
+    drawn = [draw.normal(3, rows, columns + 1, scale=2.0).detach() for rows, columns in shapes]
+    for gradients in drawn:
+        gradients[:, ::3] = 0
+    name: Any = "adam" if adam else "adagrad"
+    settings = OptimizerSettings(name=name, learning_rate=0.1, weight_decay=0.1 if decays else 0.0)
 
     @torch.no_grad()
     def three_steps() -> tuple[Tensor, ...]:
-        optimizer = FlatOptimizer([weight], settings, draw.dtype)
+        optimizer = FlatOptimizer(weights, settings, draw.dtype)
         start = optimizer.master.clone()
-        for gradient in gradients:
-            optimizer.step([gradient.clone()])
+        for step in range(3):
+            optimizer.step([gradients[step, :, 1:] for gradients in drawn])
         return optimizer.master - start, optimizer.squares, optimizer.working
 
     return three_steps

@@ -38,6 +38,15 @@ def test_the_optimizer_is_torchs(name, precision, backend, device):
                 assert torch.equal(working, master.to(precision))
 
 
+def test_more_tensors_than_one_launch_takes(backend, device):
+    weights = [nn.Parameter(torch.zeros(index % 3 + 1, device=device)) for index in range(131)]
+    gradients = [torch.randn_like(weight) for weight in weights]
+    expected = [-0.15 * gradient / (0.1 + gradient**2).sqrt() for gradient in gradients]
+    settings = OptimizerSettings("adagrad", 0.15, clip_value=9.0)
+    FlatOptimizer(weights, settings, torch.float32).step(gradients)
+    assert_near(torch.cat(weights), torch.cat(expected), torch.float32)
+
+
 @pytest.mark.parametrize(("variant", "optimizer"), [("paper", "adagrad"), ("default", "adam")])
 def test_300_steps_follow_the_baselines_loss_curve(variant, optimizer, device):
     """In the device's default precision. Rounding grows over training, so stretches are compared."""
