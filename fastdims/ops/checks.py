@@ -46,6 +46,6 @@ class Arguments:
             self.sizes.setdefault(label, size) != size
             for label, size in zip(labels, tensor.shape, strict=True)
         ):
-            wanted = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in labels)
-            raise ValueError(f"{name} must have the shape [{wanted}], not {list(tensor.shape)}")
+            expected = ", ".join(f"{d}={self.sizes[d]}" if d in self.sizes else d for d in labels)
+            raise ValueError(f"{name} must have the shape [{expected}], not {list(tensor.shape)}")
         return first_name, first

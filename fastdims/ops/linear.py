@@ -42,11 +42,11 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (rows, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        (rows, weight), (needs_rows, needs_weight, needs_bias) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            project(upstream, weight.T) if wanted[0] else None,
-            project(upstream.T, rows.T) if wanted[1] else None,
-            upstream.sum(0) if wanted[2] else None,
+            project(upstream, weight.T) if needs_rows else None,
+            project(upstream.T, rows.T) if needs_weight else None,
+            upstream.sum(0) if needs_bias else None,
         )
 
 
@@ -62,8 +62,8 @@ class _Batched(torch.autograd.Function):
         def laid_out_as(tensor: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
             return project_each(rows, weights) if tensor.stride(2) == 1 else project_each(weights, rows).mT
 
-        (left, right), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        (left, right), (needs_left, needs_right) = ctx.saved_tensors, ctx.needs_input_grad
         return (
-            laid_out_as(left, upstream, right) if wanted[0] else None,
-            laid_out_as(right, left.mT, upstream.mT) if wanted[1] else None,
+            laid_out_as(left, upstream, right) if needs_left else None,
+            laid_out_as(right, left.mT, upstream.mT) if needs_right else None,
         )

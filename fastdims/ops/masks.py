@@ -5,5 +5,5 @@ from torch import Tensor
 
 
 def length_mask(lengths: Tensor, size: int) -> Tensor:
-    """[B, size]: true on each row's first `lengths` places."""
+    """[B, size]: true on each row's first `lengths` positions."""
     return torch.arange(size, device=lengths.device) < lengths.unsqueeze(-1)

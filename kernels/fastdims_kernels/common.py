@@ -72,6 +72,20 @@ def store_tile(matrix, rows, row_mask, columns, width, values):
 
 
 @triton.jit
+def row_products(
+    left, rows, row_mask, right, others, other_mask,
+    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """`left[rows] @ right[others].T` of two row-major matrices, in float32."""
+    total = tl.zeros((rows.shape[0], others.shape[0]), tl.float32)
+    for start in range(0, WIDTH, BLOCK_K):
+        inner = start + tl.arange(0, BLOCK_K)
+        factor = tl.trans(load_tile(right, others, other_mask, inner, WIDTH))
+        total = tl.dot(load_tile(left, rows, row_mask, inner, WIDTH), factor, total, PRECISION)
+    return total
+
+
+@triton.jit
 def load_vector(vector, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     return tl.load(vector + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < WIDTH, other=0.0).to(tl.float32)
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 from bench.baseline import pointer as textbook
-from fastdims.ops import coverage_loss, pointer_generator_loss
+from fastdims.ops import coverage_loss, pointer_generator_loss, use_backend
 from fastdims.ops.pointer import softmax_tiles
 from fastdims.ops.pointer.loss import IMPOSSIBLE_LOSS
 from tests.ops.pointer_inputs import in_float64, pointer_inputs, scattered
@@ -56,9 +56,21 @@ def test_more_word_tiles_than_splits(backend, device):
     check(pointer_inputs(device, rows=1, steps=2, width=16, vocabulary=2200))
 
 
-@pytest.mark.parametrize("width", [128, 300, 1024])
+@pytest.mark.parametrize("width", [128, 300, 768, 1024])
 def test_wide_rows(width, backend, device):
     check(pointer_inputs(device, torch.bfloat16, width=width), torch.bfloat16)
+
+
+def test_wide_rows_over_several_chunks_of_words(device, dtype, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("fastdims_kernels.pointer.wide"), "_CHUNK", 256)
+    width = 1040 // dtype.itemsize
+    inputs = pointer_inputs(
+        device, dtype, rows=2, steps=70 if dtype.itemsize == 2 else 40, width=width, vocabulary=300
+    )
+    inputs["target"][0, 5:9] = -100
+    inputs["target"][1, 0] = 299
+    with use_backend("triton"):
+        check(inputs, dtype, reduction="none", label_smoothing=0.1)
 
 
 def test_large_products_on_the_cpu():
@@ -105,8 +117,9 @@ def test_an_impossible_target_costs_a_constant_and_gives_no_gradient(word, backe
 
 
 @pytest.mark.parametrize("rows", [0, 2])
-def test_no_targets_give_zeros(rows, backend, device):
-    inputs = pointer_inputs(device)
+@pytest.mark.parametrize("width", [24, 260])
+def test_no_targets_give_zeros(rows, width, backend, device):
+    inputs = pointer_inputs(device, width=width)
     inputs["target"].fill_(-100)
     inputs["hidden"].fill_(torch.nan)  # what lies in ignored rows is never used
     inputs = {name: value if name in ("weight", "bias") else value[:rows] for name, value in inputs.items()}
@@ -125,8 +138,9 @@ def test_a_source_with_no_attention_and_a_word_that_is_never_generated(backend, 
 
 
 @pytest.mark.parametrize("name", FLOATING)
-def test_only_one_input_needs_a_gradient(name, backend, device):
-    inputs = pointer_inputs(device)
+@pytest.mark.parametrize("width", [24, 260])
+def test_only_one_input_needs_a_gradient(name, width, backend, device):
+    inputs = pointer_inputs(device, width=width)
     expected = loss_and_gradients(inputs)[1][name]
     assert_near(loss_and_gradients(inputs, [name])[1][name], expected, torch.float32)
 
@@ -145,8 +159,9 @@ def test_strided_and_expanded_inputs(backend, device):
     check(inputs | {"gate_logit": inputs["gate_logit"][:1].expand(2, -1)}, reduction="none")
 
 
-def test_a_small_upstream_gradient_survives_fp16(backend, device):
-    inputs = pointer_inputs(device, torch.float16)
+@pytest.mark.parametrize("width", [24, 520])
+def test_a_small_upstream_gradient_survives_fp16(width, backend, device):
+    inputs = pointer_inputs(device, torch.float16, width=width)
     inputs["bias"] = inputs["bias"].float().requires_grad_()
     (pointer_generator_loss(**inputs) * 2**-20).backward()
     assert_near(inputs["bias"].grad * 2**20, loss_and_gradients(inputs)[1]["bias"], torch.float16)

@@ -1,40 +1,58 @@
 """The pointer-generator's loss (See et al., 2017), with no [B, T, V] tensor.
 
-With z = W h + b, p = sigmoid(gate) and c the attention on the target's places in the source,
+With z = W h + b, p = sigmoid(gate) and c the attention on the target's positions in the source,
 
     -log P(y) = -logaddexp(log p + z_y - logsumexp(z), log(1 - p) + log c).
 
 One pass over the vocabulary finds logsumexp(z) and softmax(z) W, as flash attention would with W for keys and
 values. With r the share of P(y) that is generated, the gradients are r (softmax(z) - onehot(y)) for z, p - r
-for the gate and -(1 - p) / P(y) for c. A second pass gives that of W.
+for the gate and -(1 - p) / P(y) for c. A second pass gives that of W. Rows too wide to stay on
+chip leave softmax(z) W to that second pass.
 """
 
-import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, register_gradient
 from fastdims.ops.masks import length_mask
+from fastdims.ops.pointer import loss_torch
 from fastdims.ops.pointer.arguments import (
     check_pointer_arguments,
     draw_pointer,
     largest_slope,
     pointer_widths,
 )
-from fastdims.ops.pointer.softmax_tiles import normalize, row_tiles, sum_softmax
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
 IMPOSSIBLE_LOSS = 100.0
 """The loss of a target that can be neither generated nor copied."""
 
-_WIDEST_KERNEL_ROW_BYTES = 1024  # wider tiles do not fit in shared memory, and cuBLAS takes over
+_WIDEST_RESIDENT_ROW_BYTES = 1024  # a tile of wider rows does not fit in shared memory
+_WIDEST_KERNEL_ROW = 8192  # a program holds one row in registers
+
+
+class _Terms(NamedTuple):
+    """The loss [B, T], and what its gradient needs. All are 0 on ignored rows."""
+
+    loss: Tensor
+    lse: Tensor
+    """logsumexp(z)."""
+    generated_share: Tensor
+    """r."""
+    copy_factor: Tensor
+    """(1 - p) / P(y)."""
+    mean_weight: Tensor
+    """softmax(z) W [B, T, D], or empty."""
+    slots: Tensor
+    """With `count`, how the kernels pack the rows. Empty on the PyTorch path."""
+    count: Tensor
 
 
 def pointer_generator_loss(
@@ -50,12 +68,30 @@ def pointer_generator_loss(
     reduction: Literal["mean", "sum", "none"] = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """The negative log-likelihood of `target`, in fp32 or wider.
+    """The negative log-likelihood of `target` under a mixture of generating and copying.
 
-    hidden [B, T, D], weight [V, D], bias [V], gate_logit [B, T], attention [B, T, S] (zero on padding),
-    source_ids [B, S], target [B, T]. Ids from V up are source-only words. A target of probability 0 costs
-    `IMPOSSIBLE_LOSS` and gives no gradient. `label_smoothing` moves that share of the loss to the mean of
-    -log softmax(z) over the vocabulary, as in `F.cross_entropy`. The mean of no targets is 0.
+    A target of probability 0 costs `IMPOSSIBLE_LOSS` and gives no gradient. The mean of no targets is 0.
+
+    Args:
+        hidden: [B, T, D], the decoder's output.
+        weight: [V, D], the projection onto the vocabulary.
+        bias: [V], or None.
+        gate_logit: [B, T]. Its sigmoid is the probability of generating.
+        attention: [B, T, S], zero on padding.
+        source_ids: [B, S]. Ids from V up are words that only the source has.
+        target: [B, T], in the same ids.
+        ignore_index: Targets of this id count for nothing, and cost no arithmetic.
+        reduction: "mean" over the targets that count, "sum", or "none".
+        label_smoothing: The share of the loss that goes to the mean of -log softmax(z) over the vocabulary,
+            as in `F.cross_entropy`. The copied part is not smoothed.
+
+    Returns:
+        A scalar, or [B, T] with "none", in fp32 or wider.
+
+    Example:
+        >>> hidden, weight, ids = torch.randn(2, 4, 16), torch.randn(100, 16), torch.randint(100, (2, 9))
+        >>> gate_logit, attention = torch.randn(2, 4), torch.randn(2, 4, 9).softmax(2)
+        >>> loss = pointer_generator_loss(hidden, weight, None, gate_logit, attention, ids, target=ids[:, :4])
     """
     check = check_pointer_arguments(hidden, weight, bias, gate_logit, attention, source_ids)
     check.integer("target", target, "B T")
@@ -65,16 +101,26 @@ def pointer_generator_loss(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
 
     hidden, weight = autocast_inputs(hidden, weight)
-    fits_on_chip = hidden.shape[2] * hidden.element_size() <= _WIDEST_KERNEL_ROW_BYTES
+    row_gradient = torch.is_grad_enabled() and hidden.requires_grad
+    switches = {"row_gradient": row_gradient, "smoothed": label_smoothing > 0}
     counts = {"rows": target.shape[0], "steps": target.shape[1]}
-    kernel = fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias), counts)
-    training = torch.is_grad_enabled() and hidden.requires_grad
-    inputs = (hidden, weight, bias, gate_logit, attention, source_ids, target)
-    loss, normalizer, *_ = _pointer_loss(*inputs, ignore_index, training, kernel)
+    fits_on_chip = hidden.shape[2] <= _WIDEST_KERNEL_ROW
+    loss, lse, *_ = _pointer_loss(
+        hidden=hidden,
+        weight=weight,
+        bias=bias,
+        gate_logit=gate_logit,
+        attention=attention,
+        source_ids=source_ids,
+        target=target,
+        ignore_index=ignore_index,
+        row_gradient=row_gradient,
+        kernel=fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias) | switches, counts),
+    )
     if label_smoothing:
         mean_logit = (hidden * weight.mean(0, dtype=loss.dtype)).sum(2)
         mean_logit = mean_logit if bias is None else mean_logit + bias.mean(dtype=loss.dtype)
-        loss = loss.lerp((normalizer - mean_logit).where(target != ignore_index, 0), label_smoothing)
+        loss = loss.lerp((lse - mean_logit).where(target != ignore_index, 0), label_smoothing)
     if reduction == "mean":
         return loss.sum() / (target != ignore_index).sum().clamp(min=1)
     return loss.sum() if reduction == "sum" else loss
@@ -87,10 +133,22 @@ def coverage_loss(attention: Tensor) -> Tensor:
     return attention.minimum(coverage).sum(2)
 
 
-def _allocate_forward(hidden: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    training, dtype = arguments[-2], accumulator_type(hidden)
-    per_target = [hidden.new_empty(hidden.shape[:2], dtype=dtype) for _ in range(4)]
-    return *per_target, hidden.new_empty(hidden.shape if training else (0,), dtype=dtype)
+def _is_wide(hidden: Tensor) -> bool:
+    return hidden.shape[2] * hidden.element_size() > _WIDEST_RESIDENT_ROW_BYTES
+
+
+def _allocate_forward(hidden: Tensor, row_gradient: bool, kernel: bool) -> _Terms:
+    targets, dtype = hidden.shape[:2], accumulator_type(hidden)
+    has_mean = row_gradient and not (kernel and _is_wide(hidden))
+    return _Terms(
+        loss=hidden.new_empty(targets, dtype=dtype),
+        lse=hidden.new_empty(targets, dtype=dtype),
+        generated_share=hidden.new_empty(targets, dtype=dtype),
+        copy_factor=hidden.new_empty(targets, dtype=dtype),
+        mean_weight=hidden.new_empty(hidden.shape if has_mean else (0,), dtype=dtype),
+        slots=hidden.new_empty(targets if kernel else (0,), dtype=torch.int32),
+        count=hidden.new_empty(1 if kernel else 0, dtype=torch.int32),
+    )
 
 
 @custom_op(_allocate_forward)
@@ -103,52 +161,51 @@ def _pointer_loss(
     source_ids: Tensor,
     target: Tensor,
     ignore_index: int,
-    training: bool,
+    row_gradient: bool,
     kernel: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The loss, logsumexp(z), r, (1 - p) / P(y), and for training softmax(z) W. All are 0 where ignored."""
-    outputs: Any = _allocate_forward(hidden, training, kernel)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the `_Terms`."""
+    terms = _allocate_forward(hidden, row_gradient, kernel)
+    fill: Callable[..., None] = loss_torch.forward
     if kernel:
-        from fastdims_kernels.pointer import loss as pointer_loss
+        from fastdims_kernels.pointer.loss import forward
 
-        inputs = (hidden, weight, bias, gate_logit, attention, source_ids, target)
-        pointer_loss.forward(*inputs, *outputs, ignore_index, IMPOSSIBLE_LOSS, largest_slope(attention))
-        return outputs
-
-    normalizer, expected = outputs[1].zero_(), outputs[4].zero_()
-    counted, rows = target != ignore_index, hidden.flatten(0, 1)
-    for index in row_tiles(counted):
-        normalizer.view(-1)[index], mean_row = normalize(rows[index], weight, bias, training)
-        if training:
-            expected.flatten(0, 1)[index] = mean_row
-
-    dtype = normalizer.dtype
-    word = target.clamp(0, weight.shape[0] - 1)
-    logit = (hidden.to(dtype) * weight[word]).sum(2) + (0 if bias is None else bias[word].to(dtype))
-    gate = gate_logit.to(dtype)
-    generated = (F.logsigmoid(gate) + logit - normalizer).where(word == target, -math.inf)
-    mass = attention.where(_matches(source_ids, target), 0).sum(2, dtype=dtype)
-    log_probability = generated.logaddexp(F.logsigmoid(-gate) + mass.log())
-    possible = counted & (log_probability != -math.inf)
-    loss = (-log_probability).where(possible, counted * IMPOSSIBLE_LOSS)
-    share = (generated - log_probability).exp().where(possible, 0)
-    slope = (
-        (F.logsigmoid(-gate) - log_probability).exp().clamp(max=largest_slope(attention)).where(possible, 0)
+        fill = partial(forward, slots=terms.slots, count=terms.count, is_wide=_is_wide(hidden))
+    fill(
+        hidden=hidden,
+        weight=weight,
+        bias=bias,
+        gate_logit=gate_logit,
+        attention=attention,
+        source_ids=source_ids,
+        target=target,
+        loss=terms.loss,
+        lse=terms.lse,
+        generated_share=terms.generated_share,
+        copy_factor=terms.copy_factor,
+        mean_weight=terms.mean_weight if terms.mean_weight.numel() else None,
+        ignore_index=ignore_index,
+        impossible_loss=IMPOSSIBLE_LOSS,
+        largest_copy_factor=largest_slope(attention),
     )
-    return loss.contiguous(), normalizer, share.contiguous(), slope.contiguous(), expected
+    return terms
 
 
-def _matches(source_ids: Tensor, target: Tensor) -> Tensor:
-    return (source_ids[:, None] == target[:, :, None]) & (source_ids >= 0)[:, None]
-
-
-def _allocate_backward(*arguments: Any) -> tuple[Tensor, ...]:
-    hidden, weight, bias, gate_logit, attention = arguments[:5]
-    row_gradient, word_gradient = arguments[-3:-1]
+def _allocate_backward(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    gate_logit: Tensor,
+    attention: Tensor,
+    row_gradient: bool,
+    needs_weight: bool,
+    needs_bias: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    words = weight.shape[0] if needs_weight or needs_bias else 0
     return (
         hidden.new_empty(hidden.shape if row_gradient else (0,)),
-        weight.new_empty(weight.shape if word_gradient else (0,)),
-        (weight if bias is None else bias).new_empty(weight.shape[0] if word_gradient else 0),
+        weight.new_empty(words, weight.shape[1]),
+        (weight if bias is None else bias).new_empty(words),
         gate_logit.new_empty(gate_logit.shape),
         attention.new_empty(attention.shape),
     )
@@ -163,75 +220,82 @@ def _pointer_loss_backward(
     attention: Tensor,
     source_ids: Tensor,
     target: Tensor,
-    normalizer: Tensor,
-    share: Tensor,
-    slope: Tensor,
-    expected: Tensor,
-    d_loss: Tensor,
-    d_normalizer: Tensor | None,
+    lse: Tensor,
+    generated_share: Tensor,
+    copy_factor: Tensor,
+    mean_weight: Tensor,
+    slots: Tensor,
+    count: Tensor,
+    d_loss: Tensor | None,
+    d_lse: Tensor | None,
     ignore_index: int,
     row_gradient: bool,
-    word_gradient: bool,
+    needs_weight: bool,
+    needs_bias: bool,
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    inputs = (hidden, weight, bias, gate_logit, attention)
-    gradients: Any = _allocate_backward(*inputs, row_gradient, word_gradient, kernel)
+    d_hidden, d_weight, d_bias, d_gate, d_attention = _allocate_backward(
+        hidden, weight, bias, gate_logit, attention, row_gradient, needs_weight, needs_bias
+    )
+    fill: Callable[..., None] = partial(loss_torch.backward, ignore_index=ignore_index)
     if kernel:
-        from fastdims_kernels.pointer import loss_backward as pointer_loss_backward
+        from fastdims_kernels.pointer.loss_backward import backward
 
-        saved = (source_ids, target, normalizer, share, slope, expected)
-        pointer_loss_backward.backward(*inputs[:4], *saved, d_loss, d_normalizer, *gradients, ignore_index)
-        return gradients
-
-    d_hidden, d_weight, d_bias, d_gate, d_attention = gradients
-    counted, word = target != ignore_index, target.clamp(0, weight.shape[0] - 1)
-    d_loss = d_loss.where(counted, 0)
-    on_target = d_loss * share
-    on_softmax = on_target if d_normalizer is None else on_target + d_normalizer.where(counted, 0)
-    possible = (share != 0) | (slope != 0)
-    d_gate.copy_((d_loss * (gate_logit.to(share.dtype).sigmoid() - share)).where(possible, 0))
-    d_attention.copy_((-d_loss * slope)[:, :, None].where(_matches(source_ids, target), 0))
-    if row_gradient:
-        d_rows = on_softmax[:, :, None] * expected - on_target[:, :, None] * weight[word]
-        d_hidden.copy_(d_rows.where(counted[:, :, None], 0))
-    if word_gradient:
-        rows = hidden.where(counted[:, :, None], 0).flatten(0, 1)
-        sums = [d.to(share.dtype) for d in (d_weight, d_bias)]
-        normalizer = normalizer.where(counted, math.inf).flatten()
-        sum_softmax(rows, weight, bias, normalizer, on_softmax.flatten(), counted, *sums)
-        sums[0].index_add_(0, word.flatten(), on_target.reshape(-1, 1) * rows, alpha=-1)
-        sums[1].index_add_(0, word.flatten(), on_target.flatten(), alpha=-1)
-        d_weight.copy_(sums[0])
-        d_bias.copy_(sums[1])
-    return gradients
+        fill = partial(backward, slots=slots, count=count, is_wide=_is_wide(hidden))
+    fill(
+        hidden=hidden,
+        weight=weight,
+        bias=bias,
+        gate_logit=gate_logit,
+        source_ids=source_ids,
+        target=target,
+        lse=lse,
+        generated_share=generated_share,
+        copy_factor=copy_factor,
+        mean_weight=mean_weight if mean_weight.numel() else None,
+        d_loss=torch.zeros_like(lse) if d_loss is None else d_loss,
+        d_lse=d_lse,
+        d_hidden=d_hidden if row_gradient else None,
+        d_weight=d_weight if needs_weight or needs_bias else None,
+        d_bias=d_bias,
+        d_gate=d_gate,
+        d_attention=d_attention,
+    )
+    return d_hidden, d_weight, d_bias, d_gate, d_attention
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.save_for_backward(*inputs[:7], *output[1:])
-    ctx.ignore_index, ctx.training, ctx.kernel = inputs[7:]
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
+register_gradient(
+    _pointer_loss,
+    _pointer_loss_backward,
+    outputs=_Terms._fields,
+    gradients=("hidden", "weight", "bias", "gate_logit", "attention"),
+)
 
 
-def _backward(ctx: Any, d_loss: Tensor | None, d_normalizer: Tensor | None, *_: None) -> tuple[Any, ...]:
-    saved, wanted = ctx.saved_tensors, ctx.needs_input_grad
-    d_loss = torch.zeros_like(saved[7]) if d_loss is None else d_loss
-    options = (ctx.ignore_index, ctx.training, wanted[1] or wanted[2], ctx.kernel)
-    gradients = _pointer_loss_backward(*saved, d_loss, d_normalizer, *options)
-    return *(d if needed else None for d, needed in zip(gradients, wanted, strict=False)), *[None] * 5
-
-
-torch.library.register_autograd(_pointer_loss, _backward, setup_context=_save)
-
-
-def _trial(draw: Draw, *, rows: int = 16, steps: int = 32, **widths: Any) -> Callable[[], Any]:
+def _trial(
+    draw: Draw,
+    *,
+    rows: int = 16,
+    steps: int = 32,
+    row_gradient: bool = True,
+    smoothed: bool = False,
+    **widths: Any,
+) -> Callable[[], Any]:
     arguments = draw_pointer(draw, rows=rows, steps=steps, **widths)
+    if not row_gradient:
+        arguments["hidden"] = arguments["hidden"].detach()
     copied = arguments["source_ids"].gather(1, draw.ids(rows, steps, below=100))
     target = copied.where(
         draw.ids(rows, steps, below=2) == 0, draw.ids(rows, steps, below=widths["vocabulary"])
     )
     target = target.where(length_mask(draw.lengths(rows, steps), steps), -100)
-    return partial(pointer_generator_loss, **arguments, target=target, reduction="none")
+    return partial(
+        pointer_generator_loss,
+        **arguments,
+        target=target,
+        reduction="none",
+        label_smoothing=0.1 if smoothed else 0.0,
+    )
 
 
 _KERNEL = Kernel("pointer loss kernel", _trial, timed=True)

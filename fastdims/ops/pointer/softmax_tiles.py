@@ -50,26 +50,26 @@ def _in_base2(rows: Tensor) -> Tensor:
     return rows * _LOG2_E if rows.dtype == accumulator_type(rows) else rows
 
 
-def normalize(rows: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> tuple[Tensor, Tensor]:
+def log_sum_exp(rows: Tensor, weight: Tensor, bias: Tensor | None, training: bool) -> tuple[Tensor, Tensor]:
     """logsumexp(z) and softmax(z) W, with a running maximum."""
     dtype, rows = accumulator_type(rows), _in_base2(rows)
-    peak = rows.new_full((len(rows), 1), torch.finfo(dtype).min, dtype=dtype)
-    total, mean_row = torch.zeros_like(peak), rows.new_zeros(rows.shape, dtype=dtype)
+    running_max = rows.new_full((len(rows), 1), torch.finfo(dtype).min, dtype=dtype)
+    total, mean_weight = torch.zeros_like(running_max), rows.new_zeros(rows.shape, dtype=dtype)
     for _, tile, tile_bias in _word_tiles(weight, bias, rows):
         logits = _base2_logits(rows, tile, tile_bias)
-        earlier, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
-        decay, odds = (earlier - peak).exp2_(), logits.sub_(peak).exp2_()
-        total = odds.sum(1, keepdim=True).addcmul_(total, decay)
+        earlier, running_max = running_max, running_max.maximum(logits.amax(1, keepdim=True))
+        rescale, exponentials = (earlier - running_max).exp2_(), logits.sub_(running_max).exp2_()
+        total = exponentials.sum(1, keepdim=True).addcmul_(total, rescale)
         if training:
-            mean_row.mul_(decay).add_(project(odds.to(tile.dtype), tile.T))
-    return (peak / _LOG2_E + total.log())[:, 0], mean_row.div_(total)
+            mean_weight.mul_(rescale).add_(project(exponentials.to(tile.dtype), tile.T))
+    return (running_max / _LOG2_E + total.log())[:, 0], mean_weight.div_(total)
 
 
 def sum_softmax(
     rows: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    normalizer: Tensor,
+    lse: Tensor,
     scale: Tensor,
     counted: Tensor,
     d_weight: Tensor,
@@ -82,7 +82,7 @@ def sum_softmax(
         # The rows are this product's columns, which it wants in whole vectors.
         spare = -len(scale[index]) % 16
         tile_rows, tile_scale = F.pad(rows[index], (0, 0, 0, spare)), F.pad(scale[index], (0, spare))
-        offset = F.pad(-_LOG2_E * normalizer[index], (0, spare), value=-math.inf)
+        offset = F.pad(-_LOG2_E * lse[index], (0, spare), value=-math.inf)
         scaled, tile_rows = (tile_rows * tile_scale[:, None]).to(rows.dtype), _in_base2(tile_rows)
         for words, tile, tile_bias in _word_tiles(weight, bias, tile_rows):
             softmax = _base2_logits(tile, tile_rows, offset, tile_bias).exp2_()
