@@ -13,6 +13,8 @@ MAX_TEXT_BYTES = 16 * 2**20
 MAX_TABLE_BYTES = 8 * 2**30
 """Of a file that is read row by row."""
 
+_A_MERE_GUESS = 0.01  # of chardet's confidence: Chinese UTF-8 with one stray byte passes for Greek at 0.005
+
 # What to say of a file that is not text, by a part of its media type.
 _NOT_TEXT = {
     "pdf": "a PDF file; save its text as plain text",
@@ -86,6 +88,8 @@ def _encoding(path: Path) -> str:
         name = path.suffix.removeprefix(".") if media_type == "application/octet-stream" else media_type
         other = f"not a text file ({name or 'binary'}); convert it to a text format"
         raise InputError(f"{path}: {next((v for part, v in _NOT_TEXT.items() if part in media_type), other)}")
+    if data and found["confidence"] < _A_MERE_GUESS:
+        raise InputError(f"{path}: its encoding cannot be told, as when two are mixed; save it as UTF-8")
     if data and found["confidence"] < chardet.MINIMUM_THRESHOLD:
         log.warning(f"{path}: not UTF-8, so it was read as {found['encoding']}")
     return found["encoding"]
