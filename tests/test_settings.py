@@ -30,7 +30,7 @@ def test_every_kind_is_changed_by_a_file_and_then_the_command_line(tmp_path, kin
         (Settings, {"n_best": 5}, "n_best must be from 1 to beams"),
         (ConceptConfig, {"pooling": "max"}, "pooling must be pretrained, learned or resampler"),
         (ConceptConfig, {"learning_rate": 0}, "learning_rate must be above 0"),
-        (Decoding, {"beams": "0"}, "beams must be at least 1"),
+        (Decoding, {"beams": "0"}, "beams must be from 1 to"),
     ],
 )
 def test_a_wrong_value_is_named(kind, changes, message):
