@@ -30,6 +30,7 @@ def _plan(output: Tensor, in_registers: bool) -> tuple[tuple[int, int], dict[str
     return (triton.cdiv(batch, _BLOCK_M), 2), {
         "batch": batch,
         "steps": steps,
+        "width": width,
         "WIDTH": width,
         "BLOCK_M": _BLOCK_M,
         "BLOCK_N": tile_size(width),
@@ -118,7 +119,12 @@ def _own(in_ahead, in_reverse):
 
 @triton.jit
 def _gate_weight(
-    weight, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr, IN_REGISTERS: tl.constexpr
+    weight,
+    width,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ):
     """One gate's square matrix, in the form that `_multiply` takes."""
     units = tl.arange(0, BLOCK)
@@ -126,7 +132,7 @@ def _gate_weight(
         # Triton puts a loaded factor into shared memory, but leaves a product's result in registers, ready to
         # be the next one's left factor. So the matrix passes through a product with the identity.
         copy = tl.zeros([BLOCK, BLOCK], tl.float32)
-        for start in tl.range(0, BLOCK, 32, num_stages=1):
+        for start in tl.range(0, width, 32, num_stages=1):  # unrolled, it would spill
             for half in tl.static_range(2):  # chained products get the layout of a left factor
                 inner = start + 16 * half + tl.arange(0, 16)
                 if BACKWARD:
@@ -146,13 +152,18 @@ def _gate_weight(
 
 @triton.jit
 def _gate_weights(
-    weight, WIDTH: tl.constexpr, BLOCK: tl.constexpr, BACKWARD: tl.constexpr, IN_REGISTERS: tl.constexpr
+    weight,
+    width,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    IN_REGISTERS: tl.constexpr,
 ):
     return (
-        _gate_weight(weight, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
-        _gate_weight(weight + WIDTH * WIDTH, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
-        _gate_weight(weight + 2 * WIDTH * WIDTH, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
-        _gate_weight(weight + 3 * WIDTH * WIDTH, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
+        _gate_weight(weight, width, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
+        _gate_weight(weight + WIDTH * WIDTH, width, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
+        _gate_weight(weight + 2 * WIDTH * WIDTH, width, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
+        _gate_weight(weight + 3 * WIDTH * WIDTH, width, WIDTH, BLOCK, BACKWARD, IN_REGISTERS),
     )
 
 
@@ -176,15 +187,20 @@ def _index(rows, lengths, step, steps):
 
 @triton.jit(do_not_specialize=["batch", "steps"])
 def _recur(
-    projected, row_lengths, ahead, reverse, output, last_hidden, last_cell, gates, cells, batch, steps,
-    WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
-    APPROXIMATE: tl.constexpr, IN_REGISTERS: tl.constexpr,
+    projected, row_lengths, ahead, reverse, output, last_hidden, last_cell, gates, cells,
+    batch, steps, width, WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    PRECISION: tl.constexpr, APPROXIMATE: tl.constexpr, IN_REGISTERS: tl.constexpr,
 ):  # fmt: skip
     rows, units = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
     inside = (rows < batch)[:, None] & (units < WIDTH)
     lengths = tl.minimum(tl.load(row_lengths + rows, rows < batch, other=0), steps).to(tl.int32)
     input_weight, forget_weight, candidate_weight, output_weight = _gate_weights(
-        _own(ahead.weight_hh, reverse.weight_hh), WIDTH, BLOCK_N, BACKWARD=False, IN_REGISTERS=IN_REGISTERS
+        _own(ahead.weight_hh, reverse.weight_hh),
+        width,
+        WIDTH,
+        BLOCK_N,
+        BACKWARD=False,
+        IN_REGISTERS=IN_REGISTERS,
     )
     biases = add_gates(
         load_gates(_own(ahead.bias_ih, reverse.bias_ih) + units, units < WIDTH, WIDTH),
@@ -228,7 +244,7 @@ def _recur(
 @triton.jit(do_not_specialize=["has_d_output", "has_d_hidden", "has_d_cell", "batch", "steps"])
 def _recur_backward(
     row_lengths, ahead, reverse, gates, cells, d_gates, d_output, d_last_hidden, d_last_cell,
-    has_d_output, has_d_hidden, has_d_cell, batch, steps,
+    has_d_output, has_d_hidden, has_d_cell, batch, steps, width,
     WIDTH: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, PRECISION: tl.constexpr,
     APPROXIMATE: tl.constexpr, IN_REGISTERS: tl.constexpr,
 ):  # fmt: skip
@@ -236,7 +252,12 @@ def _recur_backward(
     inside = (rows < batch)[:, None] & (units < WIDTH)
     lengths = tl.minimum(tl.load(row_lengths + rows, rows < batch, other=0), steps).to(tl.int32)
     weights = _gate_weights(
-        _own(ahead.weight_hh, reverse.weight_hh), WIDTH, BLOCK_N, BACKWARD=True, IN_REGISTERS=IN_REGISTERS
+        _own(ahead.weight_hh, reverse.weight_hh),
+        width,
+        WIDTH,
+        BLOCK_N,
+        BACKWARD=True,
+        IN_REGISTERS=IN_REGISTERS,
     )
 
     last = (rows.to(tl.int64) * 2 + tl.program_id(1))[:, None] * WIDTH + units
