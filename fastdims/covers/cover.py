@@ -1,6 +1,6 @@
 """A chosen cover, and its picture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,33 +9,66 @@ from fastdims.errors import InputError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from fastdims.video import DecodedFrame
+
 
 @dataclass
 class Cover:
+    """A frame or an image that was chosen as a cover.
+
+    Args:
+        source: The video, or the image where the candidates were images. None where they were features.
+        index: The frame's index in the video, or the image's among the candidates.
+        seconds: The frame's time. None for an image.
+        score: Higher is better. None where no model chose this frame.
+        path: Where `Result.save` wrote it.
+        decoded: The frame, from `Frames.kept`, which spares decoding it again. It is let go once it is used.
+
+    Example:
+        >>> Cover(Path("news.mp4"), index=75, seconds=3.0, score=None).image().save("cover.jpg")
+    """
+
     source: Path | None
-    """The video, or the image where the candidates were images. None where they were features."""
     index: int
-    """The frame's number in the video, or the image's place among the candidates."""
     seconds: float | None
-    """None for an image."""
     score: float | None
-    """Higher is better. None where no model chose this frame."""
     path: Path | None = None
-    """Where `Result.save` wrote it."""
+    decoded: "DecodedFrame | None" = field(default=None, repr=False, compare=False, kw_only=True)
 
     def image(self) -> "Image":
-        """Decodes the cover at full resolution."""
+        """Make the cover's picture as a viewer sees it: upright, and without black bars or combs.
+
+        Returns:
+            An RGB image at full resolution.
+
+        Example:
+            >>> result.covers[0].image().save("cover.jpg")
+        """
         if not self.source:
             raise InputError("a cover that was chosen among precomputed features has no picture")
         return cover_images([self])[0]
 
 
 def cover_images(covers: list[Cover]) -> list["Image"]:
-    from fastdims.io.images import open_image, to_image
+    """Make the pictures of one result's covers, reading their video once.
+
+    Args:
+        covers: Frames of one video, or images.
+
+    Returns:
+        What `Cover.image` gives for each. Empty for covers that were chosen among features.
+
+    Example:
+        >>> images = cover_images(result.covers)
+    """
+    from fastdims.io.images import open_image
 
     sources = [cover.source for cover in covers if cover.source]
     if not sources or covers[0].seconds is None:
         return [open_image(source) for source in sources]
-    from fastdims.video import read_frames
+    from fastdims.covers.stills import stills
 
-    return [to_image(frame) for frame in read_frames(sources[0], [c.index for c in covers]).data]
+    kept = {cover.index: cover.decoded for cover in covers if cover.decoded}
+    for cover in covers:
+        cover.decoded = None
+    return stills(sources[0], [cover.index for cover in covers], kept)

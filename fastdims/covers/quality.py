@@ -1,4 +1,4 @@
-"""Covers that an editor would accept: distinct, and not blank, blurred or in the middle of a fade."""
+"""Judge candidate frames: whether they are blank, blurred or in the middle of a fade."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastdims.covers.ranking import choose_covers as choose_covers
+
 if TYPE_CHECKING:
     from fastdims.video import Sampler, Timeline
 
@@ -16,38 +18,75 @@ SIDE = 360
 
 _THUMBNAIL = (36, 64)
 _NEIGHBOUR_SECONDS = 0.2
-_BLURRED = 0.6  # of the sharpness of the video's better frames
-# Distances that count as the same picture, relaxed until there are enough covers. Unrelated: about 0.6.
-_ALIKE = (0.4, 0.25, 0.12, 0.06, 0.02)
+_DARK, _FLAT = 0.12, 0.04  # the brightness, and the range of it, below which most of a picture is empty
+_STANDS_OUT = 0.08  # from the picture's ground
 
 
 class Looks(NamedTuple):
-    """Of N candidate frames."""
+    """How N candidate frames look.
+
+    Args:
+        blank: bool [N]: black, white or of one colour, but for a logo near an edge.
+        sparse: bool [N]: a small subject or a caption on a plain ground.
+        fading: bool [N]: within a fade or a dissolve.
+        sharpness: [N]: near 0 where every edge is soft, and near 1 where they are a pixel wide.
+        thumbnails: [N, 3, h, w], from 0 to 1.
+
+    Example:
+        >>> inspect_images(torch.zeros(2, 3, 90, 160, dtype=torch.uint8)).blank
+        tensor([True, True])
+    """
 
     blank: Tensor
-    """bool [N]: black, white or of one colour."""
+    sparse: Tensor
     fading: Tensor
-    """bool [N]: within a fade or a dissolve."""
     sharpness: Tensor
-    """[N]: near 0 where every edge is soft, and near 1 where they are a pixel wide."""
     thumbnails: Tensor
-    """[N, 3, h, w], from 0 to 1."""
 
-    def rows(self, index: Sequence[int]) -> "Looks":
-        return Looks._make(field[list(index)] for field in self)
+    def rows(self, indices: Sequence[int]) -> "Looks":
+        """The looks of these candidates alone."""
+        return Looks._make(field[list(indices)] for field in self)
 
 
 def inspect_images(frames: Sequence[Tensor] | Tensor) -> Looks:
-    """Of uint8 [3, H, W] pictures. With no neighbours in time, a fade shows only once it is nearly blank."""
+    """Judge pictures that have no neighbours in time. A fade then shows only once it is nearly blank.
+
+    Args:
+        frames: N pictures, each uint8 [3, H, W] in a size of its own.
+
+    Returns:
+        Their looks.
+
+    Example:
+        >>> inspect_images(read_frames("news.mp4", Evenly(10)).data).sharpness.argmax()
+    """
     thumbnails = torch.stack([_thumbnail(frame) for frame in frames])
-    grey = thumbnails.mean(1).flatten(1)
-    darkest, brightest = grey.quantile(torch.tensor([0.02, 0.98]), dim=1)
-    blank = (brightest < 0.12) | (brightest - darkest < 0.04)
-    return Looks(blank, torch.zeros_like(blank), torch.stack([_sharpness(f) for f in frames]), thumbnails)
+    darkest, brightest = thumbnails.mean(1).flatten(1).quantile(torch.tensor([0.02, 0.98]), dim=1)
+    mostly_empty = (brightest < _DARK) | (brightest - darkest < _FLAT)
+    height, width = _THUMBNAIL
+    middle = thumbnails[..., height // 7 : -(height // 7), width // 7 : -(width // 7)].flatten(2)
+    has_subject = (middle - middle.median(2, keepdim=True).values).abs().amax((1, 2)) > _STANDS_OUT
+    return Looks(
+        blank=mostly_empty & ~has_subject,
+        sparse=mostly_empty & has_subject,
+        fading=torch.zeros_like(mostly_empty),
+        sharpness=torch.stack([_sharpness(frame) for frame in frames]),
+        thumbnails=thumbnails,
+    )
 
 
 def with_neighbours(choice: "Sampler | Sequence[int]") -> "Sampler":
-    """Samples a frame just before each chosen one, that one, and one just after, for `inspect_triples`."""
+    """Add to each chosen frame one just before it and one just after, for `inspect_triples`.
+
+    Args:
+        choice: A sampler, or N frame indices.
+
+    Returns:
+        A sampler of 3 N frames: before, chosen, after, before, ...
+
+    Example:
+        >>> triples = read_frames("news.mp4", with_neighbours(Evenly(10)))
+    """
 
     def sampler(timeline: "Timeline") -> np.ndarray:
         chosen = np.asarray(choice(timeline) if callable(choice) else choice)
@@ -59,39 +98,37 @@ def with_neighbours(choice: "Sampler | Sequence[int]") -> "Sampler":
 
 
 def inspect_triples(frames: Tensor) -> Looks:
-    """Of `frames[1::3]`, each compared with its neighbours; uint8 [3 N, 3, H, W]."""
+    """Judge frames of a video, each compared with its neighbours.
+
+    Args:
+        frames: uint8 [3 N, 3, H, W], as `with_neighbours` samples them.
+
+    Returns:
+        The looks of `frames[1::3]`.
+
+    Example:
+        >>> inspect_triples(read_frames("news.mp4", with_neighbours(Evenly(10))).data).fading
+    """
     looks = inspect_images(frames[1::3])
     before, after = (torch.stack([_thumbnail(frame) for frame in frames[start::3]]) for start in (0, 2))
     return looks._replace(fading=_fading(before, looks.thumbnails, after))
 
 
-def choose_covers(scores: Tensor | Sequence[float], looks: Looks, count: int) -> list[int]:
-    """The places among the candidates of up to `count` covers, best first.
-
-    The score decides among sound frames that differ from those already chosen. Then come sound frames that
-    differ less, and then flawed ones. A picture is never repeated, and a blank one is taken only if all are.
-    """
-    ranked = torch.as_tensor(scores).cpu().argsort(descending=True, stable=True).tolist()
-    if looks.blank.all():
-        return ranked[: min(count, 1)]
-    shown = ~looks.blank
-    blurred = looks.sharpness < _BLURRED * looks.sharpness[shown].quantile(0.75, interpolation="higher")
-    layouts = F.adaptive_avg_pool2d(looks.thumbnails, (9, 16)).flatten(2)
-    contrast = layouts.std(2).mean(1).clamp(min=0.02)
-    distances = torch.cdist(layouts.flatten(1), layouts.flatten(1), p=1) / layouts[0].numel()
-    distances /= contrast[:, None] + contrast
-
-    chosen: list[int] = []
-    for allowed in (shown & ~blurred & ~looks.fading, shown):
-        for alike in _ALIKE:
-            for place in ranked:
-                if len(chosen) < count and allowed[place] and (distances[place, chosen] > alike).all():
-                    chosen.append(place)
-    return chosen
-
-
 def scaled_size(height: int, width: int, short_side: int) -> tuple[int, int]:
-    """The same shape, and never larger."""
+    """Shrink a size, keeping its shape.
+
+    Args:
+        height: In pixels.
+        width: In pixels.
+        short_side: The most that the shorter side may be.
+
+    Returns:
+        (height, width), never larger than they were.
+
+    Example:
+        >>> scaled_size(1080, 1920, 360)
+        (360, 640)
+    """
     scale = min(1.0, short_side / min(height, width))
     return round(height * scale), round(width * scale)
 

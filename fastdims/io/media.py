@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import av
+from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
@@ -19,15 +20,17 @@ _OPTIONS = {
     "format_whitelist": _CONTAINER_FORMATS,
     "codec_whitelist": "none",  # or merely opening a file decodes some frames of every stream
 }
-# PyAV 18 fails on a title that is not UTF-8. Later releases don't, and lack the option.
-_LENIENT = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 
 
-def open_container(path: Path | str) -> InputContainer:
+def open_container(
+    path: Path | str, hwaccel: HWAccel | None = None, length: int | None = None
+) -> InputContainer:
     """Opens a local video or audio file, which cannot lead FFmpeg to any other file or address.
 
     Args:
         path: The file.
+        hwaccel: The hardware that decodes its video, if any.
+        length: Read only this many bytes of the file.
 
     Returns:
         The open container. A file that is not in one of the formats raises `av.FFmpegError`.
@@ -36,4 +39,9 @@ def open_container(path: Path | str) -> InputContainer:
         >>> with open_container("talk.mkv") as container:  # doctest: +SKIP
         ...     tracks = container.streams.subtitles
     """
-    return av.open(f"file:{path}", container_options=_OPTIONS, **_LENIENT)  # type: ignore[call-overload]
+    if length:
+        options = _OPTIONS | {"protocol_whitelist": "subfile,file"}
+        return av.open(
+            f"subfile,,start,0,end,{length},,:file:{path}", container_options=options, hwaccel=hwaccel
+        )
+    return av.open(f"file:{path}", container_options=_OPTIONS, hwaccel=hwaccel)

@@ -1,12 +1,15 @@
 """Exact, sparse reading of video frames."""
 
 from fastdims.video.cuda import DecodePath, decode_path
-from fastdims.video.reader import Frames, VideoInfo, probe, read_frames, read_many
+from fastdims.video.many import read_many
+from fastdims.video.picture import DecodedFrame
+from fastdims.video.reader import Frames, VideoInfo, probe, read_frames
 from fastdims.video.samplers import AtTimes, Evenly, EveryNth, Sampler, SegmentMiddles, Timeline
 
 __all__ = [
     "AtTimes",
     "DecodePath",
+    "DecodedFrame",
     "Evenly",
     "EveryNth",
     "Frames",

@@ -1,10 +1,12 @@
 """What a frame's numbers mean as colours, and how HDR and wide gamuts are fitted to an ordinary screen."""
 
+import struct
 from functools import cache
 from typing import NamedTuple
 
 import av
 import numpy as np
+from av.sidedata.sidedata import SideDataContainer, Type
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
 
 LEVELS = 4096
@@ -31,6 +33,8 @@ _MATRICES = {  # by H.273 code
     9: _BT2020,
     10: _BT2020,
 }
+_OTHER_MATRICES = {8: "YCgCo", 14: "ICtCp", 16: "YCgCo-Re", 17: "YCgCo-Ro"}
+_DOLBY_MATRIX = 15  # IPT-C2
 
 
 def matrix_of(frame: av.VideoFrame) -> Matrix:
@@ -38,7 +42,29 @@ def matrix_of(frame: av.VideoFrame) -> Matrix:
     return _MATRICES.get(frame.colorspace, _BT601)
 
 
+def unreadable_colors(frame: av.VideoFrame, dolby_record: bytes | None) -> str | None:
+    """Why the frame's numbers cannot be turned into its colours, if they cannot.
+
+    `dolby_record` is the container's AVDOVIDecoderConfigurationRecord.
+    """
+    if dolby_record:
+        profile, compatibility = struct.unpack_from("2xB4xB", dolby_record)
+        dolby_only = profile == 5 or (profile in (10, 20) and not compatibility)
+    else:  # a raw stream, or a copy that lost the record: a compatible base layer would name its transfer
+        untagged = frame.color_trc == ColorTrc.UNSPECIFIED and frame.format.components[0].bits > 8
+        dolby_only = untagged and SideDataContainer(frame).get(Type.DOVI_METADATA) is not None
+    if dolby_only or frame.colorspace == _DOLBY_MATRIX:
+        return (
+            "it is Dolby Vision with no compatible base layer, whose colours cannot be read: "
+            "export it as HDR10, HLG or SDR"
+        )
+    if frame.colorspace in _OTHER_MATRICES and not frame.format.is_rgb:
+        return f"its colours are stored as {_OTHER_MATRICES[frame.colorspace]}, which cannot be read"
+    return None
+
+
 def is_full_range(frame: av.VideoFrame) -> bool:
+    """Whether black and white are the least and the greatest value."""
     return frame.color_range == ColorRange.JPEG or frame.format.name.startswith("yuvj")
 
 
@@ -70,6 +96,7 @@ def tone_key(frame: av.VideoFrame) -> tuple[int, bool] | None:
 
 @cache
 def tone_map(transfer: int, wide_gamut: bool) -> ToneMap:
+    """For a transfer function, by its H.273 code, with BT.2020's primaries or BT.709's."""
     signal, boost, knee = np.linspace(0, 1, LEVELS), 0.0, _KNEE
     if transfer == ColorTrc.SMPTE2084:  # PQ (BT.2100, table 4)
         power = signal ** (1 / 78.84375)

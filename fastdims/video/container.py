@@ -11,22 +11,10 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 
 from fastdims.errors import InputError
+from fastdims.io.media import open_container
+from fastdims.video.mp4 import cut_box
 
 MAX_PIXELS = 8192 * 8192
-
-# Self-contained formats only: a playlist names other files and addresses, and FFmpeg would also draw
-# a text file as a video. The audio formats are here so that the error can say what the file is.
-_FORMATS = (
-    "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,"
-    "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac"
-)
-_OPTIONS = {
-    "protocol_whitelist": "file",
-    "format_whitelist": _FORMATS,
-    "codec_whitelist": "none",  # or merely opening a file decodes some frames of every stream
-}
-# PyAV 18 fails on a title that is not UTF-8. Later releases don't, and lack the option.
-_LENIENT = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
 _STILLS = Disposition.attached_pic | Disposition.timed_thumbnails
 
 
@@ -41,6 +29,7 @@ class Source:
 
     @classmethod
     def of(cls, path: Path, stream: int | None) -> "Source":
+        """The file as it is now."""
         try:
             status = path.stat()
         except OSError as error:
@@ -52,16 +41,19 @@ class Source:
         return cls(path, stream, status.st_size, (status.st_ino, status.st_mtime_ns, status.st_ctime_ns))
 
     def error(self, message: str) -> InputError:
+        """An error that names the file."""
         return InputError(f"{self.path}: {message}")
 
     def check_picture(self, height: int, width: int) -> None:
+        """Refuses a picture that is too large."""
         if height * width > MAX_PIXELS:
             raise self.error(f"a picture of {width}x{height} is past the limit of {MAX_PIXELS:,} pixels")
 
     def open(self, hwaccel: HWAccel | None = None) -> tuple[InputContainer, av.VideoStream]:
+        """The container, with every stream but the chosen one switched off."""
         try:
-            container = av.open(f"file:{self.path}", container_options=_OPTIONS, hwaccel=hwaccel, **_LENIENT)  # type: ignore[call-overload]
-        except av.FFmpegError as error:
+            container = self._open_container(hwaccel)
+        except (av.FFmpegError, OSError) as error:
             if hwaccel:
                 raise
             reason = "permission denied" if isinstance(error, PermissionError) else None
@@ -75,6 +67,17 @@ class Source:
             if stream is not chosen:
                 stream.discard = Discard.all
         return container, chosen
+
+    def _open_container(self, hwaccel: HWAccel | None) -> InputContainer:
+        try:
+            return open_container(self.path, hwaccel)
+        except av.FFmpegError:
+            # FFmpeg gives up on a whole fragmented MP4 if its last fragment's header is cut.
+            with self.path.open("rb") as file:
+                length = cut_box(file, self.size)
+            if not length:
+                raise
+            return open_container(self.path, hwaccel, length)
 
     def _choose_stream(self, container: InputContainer) -> av.VideoStream:
         videos = [stream for stream in container.streams.video if not stream.disposition & _STILLS]
@@ -97,6 +100,7 @@ def _preference(stream: av.VideoStream) -> tuple[int, int]:
 
 
 def format_of(container: InputContainer) -> str:
+    """FFmpeg's first name for the container's format."""
     return container.format.name.partition(",")[0]
 
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import cast
+from typing import Any, cast
 
 import av
 import numpy as np
@@ -12,8 +12,9 @@ import torch
 from av.video.plane import VideoPlane
 from av.video.reformatter import Interpolation, VideoReformatter
 
+from fastdims.io.images import flatten
 from fastdims.video.color import LEVELS, is_full_range, matrix_of, tone_key, tone_map
-from fastdims.video.picture import Size, place
+from fastdims.video.picture import DecodedFrame, Size
 
 Normalize = tuple[Sequence[float], Sequence[float]]
 """The mean and standard deviation of R, G and B, on a scale of 0 to 1."""
@@ -24,6 +25,8 @@ _local = threading.local()
 
 @dataclass(frozen=True)
 class Output:
+    """The tensor that a read fills."""
+
     size: Size
     crop: bool
     device: torch.device
@@ -53,30 +56,45 @@ def lines_of(plane: VideoPlane, dtype: type[np.generic] = np.uint8) -> np.ndarra
     return np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)[:: np.sign(plane.line_size)]
 
 
+def _color_options(frame: av.VideoFrame) -> dict[str, Any]:
+    color_range = "JPEG" if is_full_range(frame) else "MPEG"
+    return {"src_colorspace": matrix_of(frame).name, "src_color_range": color_range, "threads": 1}
+
+
 def _scale(frame: av.VideoFrame, size: Size, deep: bool) -> np.ndarray:
     """RGB as [3, H, W] of 8 bits, or if `deep` of 16."""
     if not hasattr(_local, "scalers"):
         # Each keeps its filters for the next frame.
         _local.scalers = lru_cache(2)(lambda size: VideoReformatter())
     scaler = _local.scalers(size)
-    color_range = "JPEG" if is_full_range(frame) else "MPEG"
-    options = {"src_colorspace": matrix_of(frame).name, "src_color_range": color_range, "threads": 1}
+    options, (height, width) = _color_options(frame), size
     if size == (frame.height, frame.width) and not deep:  # bit for bit what other FFmpeg readers give
         return scaler.reformat(frame, format="rgb24", **options).to_ndarray().transpose(2, 0, 1)
     # With chroma at full resolution, planar output is several times as fast as packed.
     planar, dtype = ("gbrp16le", np.uint16) if deep else ("gbrp", np.uint8)
-    scaled = scaler.reformat(frame, size[1], size[0], planar, interpolation=_RESIZING, **options)
-    green, blue, red = (lines_of(plane, dtype)[:, : size[1]] for plane in scaled.planes)
+    scaled = scaler.reformat(frame, width, height, planar, interpolation=_RESIZING, **options)
+    green, blue, red = (lines_of(plane, dtype)[:, :width] for plane in scaled.planes)
     return np.stack([red, green, blue])
 
 
-def to_rgb(frame: av.VideoFrame, pixel_aspect: float, output: Output) -> np.ndarray:
-    """The frame as uint8 [3, H, W], in any layout."""
-    scaled, (top, left), kept, orientation = place(frame, pixel_aspect, output.size, output.crop)
-    tone = tone_key(frame)
-    pixels = _scale(frame, scaled, deep=tone is not None)[:, top : top + kept[0], left : left + kept[1]]
+def _opaque(frame: av.VideoFrame) -> av.VideoFrame:
+    """The frame on a plain ground, if any of it is transparent."""
+    if not frame.format.has_palette and not any(part.is_alpha for part in frame.format.components):
+        return frame
+    rgba = frame.reformat(format="rgba", **_color_options(frame)).to_ndarray()
+    if rgba[..., 3].min() == 255:
+        return frame
+    return av.VideoFrame.from_ndarray(flatten(rgba), "rgb24")
+
+
+def to_rgb(decoded: DecodedFrame, size: Size, crop: bool = False) -> np.ndarray:
+    """The frame upright, as uint8 [3, H, W] in any layout."""
+    scaled, (top, left), (height, width) = decoded.placement(size, crop)
+    tone, orientation = tone_key(decoded.frame), decoded.orientation
+    pixels = _scale(_opaque(decoded.frame), scaled, deep=tone is not None)
+    pixels = pixels[:, top : top + height, left : left + width]
     if tone:
-        strips = (pixels[:, row : row + _STRIP] for row in range(0, kept[0], _STRIP))
+        strips = (pixels[:, row : row + _STRIP] for row in range(0, height, _STRIP))
         levels = (strip // (2**16 // LEVELS) for strip in strips)
         pixels = np.concatenate(list(map(tone_map(*tone).apply, levels)), axis=1)
     if orientation.transposed:
@@ -91,8 +109,10 @@ class CpuCanvas:
         self.output = output
         self.pixels = torch.empty(rows, 3, *output.size, dtype=torch.uint8, device="cpu")
 
-    def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
-        self.pixels.numpy()[rows] = to_rgb(frame, pixel_aspect, self.output)
+    def draw(self, rows: list[int], decoded: DecodedFrame) -> None:
+        """Put the frame in each of these rows."""
+        self.pixels.numpy()[rows] = to_rgb(decoded, self.output.size, self.output.crop)
 
     def finish(self) -> torch.Tensor:
+        """The output, once every row is drawn."""
         return self.output.finish(self.pixels)

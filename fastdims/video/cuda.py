@@ -1,11 +1,15 @@
 """Turn decoded frames into the output tensor on a GPU, with the fused kernel of csrc/."""
 
+import ctypes
+import math
 import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from fractions import Fraction
 from functools import cache
 from importlib import import_module
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import av
@@ -15,21 +19,34 @@ from av.codec.hwaccel import HWAccel
 
 from fastdims.video.color import is_full_range, matrix_of, tone_key, tone_map
 from fastdims.video.convert import Output, lines_of, to_rgb
-from fastdims.video.picture import place
+from fastdims.video.picture import DecodedFrame
 
 _PLANAR = re.compile(r"yuvj?(420|422|444)p(?:(9|10|12|14|16)(msb)?le)?")
 _INTERLEAVED = re.compile(r"nv(12|16)|p([02])(10|12|16)le")
 _ALIGNMENT = 16  # bytes; the kernel reads eight samples at a time
 _BATCH_BYTES = 128 * 2**20  # of surfaces held for one launch
 _OLDEST_GPU = (8, 0)
+_NOT_BUILT = "not built: nvcc was not found at install, or its build failed or was skipped"
 
 
 class DecodePath(NamedTuple):
+    """What `decode_path` returns.
+
+    Args:
+        name: What decodes, and what converts the frames.
+        reason: Why, as a sentence for the user.
+
+    Example:
+        >>> name, reason = decode_path()
+    """
+
     name: str
     reason: str
 
 
 class PixelFormat(NamedTuple):
+    """How a YUV format lays out its samples."""
+
     chroma_shift: tuple[int, int]  # log2 of the subsampling, down and across
     interleaved: bool  # U and V share a plane
     bits: int
@@ -38,7 +55,7 @@ class PixelFormat(NamedTuple):
 
 @cache
 def extension() -> Any:
-    """The compiled module, or None if the package was built without nvcc."""
+    """The compiled module, or None if the install did not build it."""
     try:
         return import_module("fastdims.video._frames")
     except ModuleNotFoundError:
@@ -49,7 +66,7 @@ def extension() -> Any:
 def obstacle(device: torch.device) -> str | None:
     """Why the kernel cannot run on this device, if it cannot."""
     if extension() is None:
-        return "the CUDA extension is not built, because nvcc was not found when fastdims was installed"
+        return f"the CUDA extension is {_NOT_BUILT}"
     if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         return "the GPU is older than sm_80"
     with torch.cuda.device(device):
@@ -76,18 +93,45 @@ def nvdec(device: torch.device) -> HWAccel:
     return HWAccel("cuda", str(device.index), allow_software_fallback=True, options=options, is_hw_owned=True)
 
 
+@cache
+def nvdec_obstacle(device: torch.device) -> str | None:
+    """Why NVDEC cannot decode on this device, if it cannot. Only decoding a frame shows that it can."""
+    if reason := obstacle(device):
+        return reason
+    try:
+        ctypes.CDLL("libnvcuvid.so.1")
+    except OSError:
+        return "the driver's libnvcuvid is missing (a container needs the driver capability 'video')"
+    encoder = av.CodecContext.create("libx264", "w")
+    encoder.height, encoder.width, encoder.pix_fmt, encoder.time_base = 192, 192, "yuv420p", Fraction(1, 25)
+    black = av.VideoFrame.from_ndarray(np.zeros((192, 192, 3), np.uint8), "rgb24")
+    try:
+        decoder = av.CodecContext.create("h264", "r", nvdec(device))
+        packets = [*encoder.encode(black), *encoder.encode(None), None]
+        frames = [frame for packet in packets for frame in decoder.decode(packet)]
+    except (av.FFmpegError, ValueError) as error:
+        return f"FFmpeg cannot use NVDEC: {error}"
+    return None if any(frame.sw_format for frame in frames) else "this GPU's NVDEC does not decode H.264"
+
+
 def decode_path() -> DecodePath:
-    """How frames are read for the best device here, and why."""
+    """Find how frames are read for the best device here, and why. On a GPU it decodes a trial frame.
+
+    Returns:
+        The path's name and the reason for it.
+
+    Example:
+        >>> decode_path().name
+        'cpu'
+    """
     if not torch.cuda.is_available():
-        built = "built" if extension() else "not built: nvcc was not found at install"
+        built = "built" if extension() else _NOT_BUILT
         return DecodePath("cpu", f"torch sees no CUDA device (the CUDA extension is {built})")
     device = torch.device("cuda", torch.cuda.current_device())
     if reason := obstacle(device):
         return DecodePath("cpu, then upload", reason)
-    try:
-        av.CodecContext.create("h264", "r", nvdec(device))
-    except (av.FFmpegError, ValueError) as error:
-        return DecodePath("cpu, then CUDA kernel", f"FFmpeg cannot use NVDEC: {error}")
+    if reason := nvdec_obstacle(device):
+        return DecodePath("cpu, then CUDA kernel", reason)
     return DecodePath(
         "NVDEC or cpu, then CUDA kernel", "NVDEC takes the reads that are long enough to repay its start"
     )
@@ -126,17 +170,20 @@ class KernelCanvas:
         self._owners: list[object] = []  # of their memory
         self._bytes = 0
 
-    def draw(self, rows: list[int], frame: av.VideoFrame, pixel_aspect: float) -> None:
+    def draw(self, rows: list[int], decoded: DecodedFrame) -> None:
+        """Put the frame in each of these rows."""
+        frame, size, crop = decoded.frame, self.output.size, self.output.crop
         with on_stream(self._stream):
             layout = pixel_format((frame.sw_format or frame.format).name)
-            scaled, corner, _, orientation = place(frame, pixel_aspect, self.output.size, self.output.crop)
-            if layout is None or frame.width > scaled[1] * extension().MAX_REDUCTION:
-                pixels = self.output.finish(torch.from_numpy(to_rgb(frame, pixel_aspect, self.output).copy()))
+            scaled, corner, _ = decoded.placement(size, crop)
+            _, scaled_width = scaled
+            if layout is None or frame.width > scaled_width * extension().MAX_REDUCTION:
+                pixels = self.output.finish(torch.from_numpy(to_rgb(decoded, size, crop).copy()))
                 with self._lock, torch.inference_mode():  # which the caller's thread may be in
                     self._launch()
                     self.data[rows] = pixels
                 return
-            owner, planes = self._planes(frame)
+            owner, planes = self._planes(frame, layout)
             matrix, tone = matrix_of(frame), tone_key(frame)
             tables = _tone_tables(*tone, self.data.device) if tone else None
             surface = extension().Surface(
@@ -148,7 +195,7 @@ class KernelCanvas:
                 tone_tables=0 if tables is None else tables.data_ptr(),
                 scaled=scaled,
                 corner=corner,
-                **orientation._asdict(),
+                **decoded.orientation._asdict(),
             )
             with self._lock:
                 self._surfaces |= dict.fromkeys(rows, surface)
@@ -158,27 +205,30 @@ class KernelCanvas:
                     self._launch()
 
     def finish(self) -> torch.Tensor:
+        """The output, once every row is drawn."""
         with on_stream(self._stream):
             self._launch()
         return self.data
 
-    def _planes(self, frame: av.VideoFrame) -> tuple[torch.Tensor | av.VideoFrame, list[tuple[int, int]]]:
-        """The address and pitch of each plane on the device, and what keeps them alive."""
-        planes = frame.planes
+    def _planes(self, frame: av.VideoFrame, layout: PixelFormat) -> tuple[object, list[tuple[int, int]]]:
+        """What keeps the planes alive on the device, and the address and pitch of each."""
         if frame.sw_format:
-            return frame, [(plane.buffer_ptr, plane.line_size) for plane in planes]
-        pitches = [-(-abs(plane.line_size) // _ALIGNMENT) * _ALIGNMENT for plane in planes]
-        offsets = np.cumsum(
-            [0] + [pitch * plane.height for pitch, plane in zip(pitches, planes, strict=True)]
-        )
-        staging = torch.empty(int(offsets[-1]), dtype=torch.uint8, device="cpu", pin_memory=self.data.is_cuda)
-        for plane, part in zip(planes, np.split(staging.numpy(), offsets[1:-1]), strict=True):
-            lines = lines_of(plane)
-            part.reshape(plane.height, -1)[:, : lines.shape[1]] = lines
-        uploaded = staging.to(self.data.device, non_blocking=True)
-        return uploaded, [
-            (uploaded.data_ptr() + int(o), pitch) for o, pitch in zip(offsets, pitches, strict=False)
+            return frame, [(plane.buffer_ptr, plane.line_size) for plane in frame.planes]
+        # Only the samples are copied: a cropped plane's last line has no padding after it.
+        sample_bytes = 2 if layout.bits > 8 else 1
+        planes = [
+            lines_of(plane)[:, : plane.width * sample_bytes * (2 if number and layout.interleaved else 1)]
+            for number, plane in enumerate(frame.planes)
         ]
+        pitches = [math.ceil(plane.shape[1] / _ALIGNMENT) * _ALIGNMENT for plane in planes]
+        sizes = [pitch * len(plane) for pitch, plane in zip(pitches, planes, strict=True)]
+        *offsets, total = accumulate(sizes, initial=0)
+        staging = torch.empty(total, dtype=torch.uint8, device="cpu", pin_memory=self.data.is_cuda)
+        for plane, part in zip(planes, np.split(staging.numpy(), offsets[1:]), strict=True):
+            part.reshape(len(plane), -1)[:, : plane.shape[1]] = plane
+        uploaded = staging.to(self.data.device, non_blocking=True)
+        addresses = [uploaded.data_ptr() + offset for offset in offsets]
+        return uploaded, list(zip(addresses, pitches, strict=True))
 
     def _launch(self) -> None:
         if not self._surfaces:

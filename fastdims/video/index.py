@@ -7,63 +7,79 @@ import numpy as np
 
 from fastdims.video.container import MAX_PIXELS, Source
 from fastdims.video.decoder import Decoder
-from fastdims.video.packets import UNKNOWN, Packets, list_packets
-from fastdims.video.picture import shown_size
+from fastdims.video.packets import REORDERING_CODECS, UNKNOWN, Packets, list_packets
 from fastdims.video.samplers import Timeline
+from fastdims.video.truncation import without_broken_end
 
-_MAX_REORDERING = 64  # packets; a frame further than this from its place means that the clock jumped
+_MAX_REORDERING = 64  # packets; a frame further than this from where it is shown means that the clock jumped
+_MAX_SHARING = 8  # frames to a stamp, on average
 _HEAD = 24  # packets after the first keyframe, by which a stream that was cut has settled
 _MAX_GAP = 10.0  # seconds; a longer gap in a broadcast stream is a jump of its clock
 _PLACEHOLDER_SIZE = 12  # bytes; an MPEG-4 packet this small repeats a frame, or stands for one packed earlier
-_REORDERING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "wmv3")
 
 
 @dataclass(frozen=True)
 class FrameIndex:
+    """A video's frames in the order they are shown, as packets."""
+
     packets: Packets
     order: np.ndarray  # the packet of each frame
     ordered: bool  # if not, `order` is decode order, and frames are told apart by counting them
     verified: bool = False  # `order` comes from decoding the whole video
 
     @cached_property
-    def places(self) -> np.ndarray:
+    def frame_of(self) -> np.ndarray:
         """The frame of each packet, or -1."""
-        places = np.full(len(self.packets), -1)
-        places[self.order] = np.arange(len(self.order))
-        return places
+        frame_of = np.full(len(self.packets), -1)
+        frame_of[self.order] = np.arange(len(self.order))
+        return frame_of
 
     @cached_property
     def starts(self) -> np.ndarray:
         """The packets at which decoding may begin."""
-        usable = self.packets.keyframes & (self.places >= 0) & self.packets.seekable
+        usable = self.packets.keyframes & (self.frame_of >= 0) & self.packets.seekable
         usable[0] = True
         return np.flatnonzero(usable)
 
     @cached_property
     def start_of(self) -> np.ndarray:
         """For each frame, its entry in `starts`: the last that is both decoded and shown no later."""
-        shown_first = np.maximum.accumulate(np.r_[0, self.places[self.starts[1:]]])
+        shown_first = np.maximum.accumulate(np.r_[0, self.frame_of[self.starts[1:]]])
         by_display = np.searchsorted(shown_first, np.arange(len(self.order)), "right")
         return np.minimum(by_display, np.searchsorted(self.starts, self.order, "right")) - 1
 
+    @property
+    def notes(self) -> list[str]:
+        """What a user should know about the file."""
+        if not self.packets.ending.early:
+            return []
+        return [
+            f"{self.packets.source.path} ends early, as when a recording or a download is stopped: "
+            f"only its first {self.timeline.duration:.1f} s ({len(self.order):,} frames) could be read."
+        ]
+
     @cached_property
     def timeline(self) -> Timeline:
+        """When each frame is shown. Where the stamps are missing or jump, a frame lasts its usual time."""
         packets = self.packets
-        stamps = packets.stamps[self.order]
-        if _display_order(stamps) is None:
+        stamps, broadcast = packets.stamps[self.order], packets.format in ("mpegts", "mpeg")
+        # In a broadcast stream, equal stamps mean that its clock began again.
+        if _display_order(stamps, allow_ties=not broadcast) is None:
             stamps = packets.decode_stamps[np.sort(self.order)]
         else:
             stamps = np.sort(stamps)
         known = stamps != UNKNOWN
         steps = np.diff(stamps) * packets.time_base
-        sound = known[:-1] & known[1:] & (steps > 0)
-        if packets.format in ("mpegts", "mpeg"):
+        sound = known[:-1] & known[1:] & (steps >= 0)
+        if np.count_nonzero(steps) * _MAX_SHARING < len(steps) or not steps.any():
+            sound &= steps > 0  # the clock hardly runs
+        if broadcast:
             sound &= steps < _MAX_GAP
         if sound.all():
             seconds = (stamps - stamps[0]) * packets.time_base
         else:
             seconds = np.r_[0, np.cumsum(np.where(sound, steps, 1 / packets.rate))]
-        last_step = steps[-1] if sound[-1:].any() else 1 / packets.rate
+        last_step = steps[-1] if sound[-1:].any() and steps[-1] else 1 / packets.rate
         duration = packets.duration if packets.duration > seconds[-1] else float(seconds[-1] + last_step)
         return Timeline(seconds, self.order - self.starts[self.start_of] + 1, duration)
 
@@ -72,7 +88,7 @@ class FrameIndex:
         """The first frame's height and width as shown. Only a decoded frame knows its rotation."""
         with Decoder(self.packets) as decoder:
             for frame in decoder.frames(int(self.order[0]) + 1):
-                size = shown_size(frame, decoder.pixel_aspect)
+                size = decoder.describe(frame).size
                 self.packets.source.check_picture(*size)
                 return size
         raise _undecodable(self.packets)
@@ -81,10 +97,11 @@ class FrameIndex:
 @lru_cache(maxsize=8)  # a cover is read soon after its candidates
 def known_indexes(source: Source) -> list[FrameIndex]:
     """The last is the best."""
-    return [_index_packets(list_packets(source))]
+    return [_index_packets(without_broken_end(list_packets(source)))]
 
 
 def index_frames(source: Source) -> FrameIndex:
+    """The best index known for the source."""
     return known_indexes(source)[-1]
 
 
@@ -97,7 +114,9 @@ def reindex_frames(source: Source) -> FrameIndex:
 
 
 def _index_packets(packets: Packets) -> FrameIndex:
-    if packets.codec == "mpeg4" and (packets.sizes < _PLACEHOLDER_SIZE).any():
+    if not len(packets):
+        raise _undecodable(packets)
+    if packets.has_lone_fields or (packets.codec == "mpeg4" and (packets.sizes < _PLACEHOLDER_SIZE).any()):
         return _index_by_decoding(packets)
     index = _index_by_stamps(packets, packets.shown)
     if not _doubtful_head(index):
@@ -132,9 +151,10 @@ def _index_by_stamps(packets: Packets, shown: np.ndarray) -> FrameIndex:
     return FrameIndex(packets, numbers[order], ordered=True)
 
 
-def _display_order(stamps: np.ndarray) -> np.ndarray | None:
+def _display_order(stamps: np.ndarray, allow_ties: bool = False) -> np.ndarray | None:
+    """The order that sorts the stamps, if they can be believed."""
     order = np.argsort(stamps, kind="stable")
-    distinct = stamps[order[0]] != UNKNOWN and np.diff(stamps[order]).all()
+    distinct = stamps[order[0]] != UNKNOWN and (allow_ties or np.diff(stamps[order]).all())
     return order if distinct and abs(order - np.arange(len(order))).max() <= _MAX_REORDERING else None
 
 
@@ -143,7 +163,7 @@ def _doubtful_head(index: FrameIndex) -> bool:
     packets = index.packets
     if not packets.keyframes[0]:
         return True
-    if packets.codec not in _REORDERING_CODECS:
+    if packets.codec not in REORDERING_CODECS:
         return False
     if index.ordered:
         return packets.interlaced or bool((packets.stamps[index.order[0]] < packets.stamps[0]).any())
@@ -152,5 +172,6 @@ def _doubtful_head(index: FrameIndex) -> bool:
 
 def _undecodable(packets: Packets) -> Exception:
     return packets.source.error(
-        f"no frame can be decoded: it is damaged, or past the limit of {MAX_PIXELS:,} pixels"
+        "no frame can be decoded: it is damaged, truncated or encrypted, "
+        f"or past the limit of {MAX_PIXELS:,} pixels"
     )

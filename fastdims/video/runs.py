@@ -13,12 +13,13 @@ import numpy as np
 from av.codec.hwaccel import HWAccel
 from av.video.frame import PictureType
 
+from fastdims.video.bitstream import NalParser
 from fastdims.video.decoder import Decoder, Skip
-from fastdims.video.headers import hevc_temporal_layer
 from fastdims.video.index import FrameIndex
+from fastdims.video.picture import DecodedFrame
 
-# Takes a frame's index, the frame and its pixels' aspect ratio. A later call replaces an earlier one.
-Deliver = Callable[[int, av.VideoFrame, float], None]
+# Takes a frame's index and the frame. A later call reframe_of an earlier one.
+Deliver = Callable[[int, DecodedFrame], None]
 _SKIPPING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4")
 _PACKETS_PER_THREAD = 8  # a shorter run is not worth another of FFmpeg's frame threads
 
@@ -28,7 +29,9 @@ class WrongIndexError(Exception):
 
 
 class Run(NamedTuple):
-    start: int  # packets
+    """The packets from `start` to before `stop`, and the frames wanted of them."""
+
+    start: int
     stop: int
     frames: frozenset[int]
 
@@ -50,7 +53,10 @@ def plan(index: FrameIndex, frames: Collection[int], back: int = 0) -> list[Run]
 def decode_frames(
     index: FrameIndex, frames: Collection[int], deliver: Deliver, threads: int, hwaccel: HWAccel | None = None
 ) -> None:
-    """If a run fails, it is tried with no shortcuts from the keyframe before, then from the first."""
+    """Deliver each of `frames`, from any thread.
+
+    If a run fails, it is tried with no shortcuts from the keyframe before, then from the first.
+    """
     for back in (0, 1, len(index.starts)):
         if not frames:
             return
@@ -99,34 +105,39 @@ class _Outcome(NamedTuple):
 
 def _reach(decoder: Decoder, index: FrameIndex, run: Run, deliver: Deliver, careful: bool) -> set[int]:
     """Decode a run and check it against the index. Returns the frames that were delivered exactly."""
-    first = int(index.places[run.start]) if run.start else 0
+    first = int(index.frame_of[run.start]) if run.start else 0
     outcome = _decode(decoder, index, run, deliver, careful, first)
     if not outcome.clean or (decoder.faults and decoder.threads > 1):  # frame threads report faults late
         return set()
 
     # Leading pictures are shown before their keyframe. They need the one before it, and do not appear.
     if index.ordered:
-        leading = [fault for fault in decoder.faults if index.places[fault] < first]
-        consistent = bool((np.diff(index.places[outcome.seen]) > 0).all())
+        leading = [fault for fault in decoder.faults if index.frame_of[fault] < first]
+        consistent = bool((np.diff(index.frame_of[outcome.seen]) > 0).all())
     else:
-        dropped = [n for n in outcome.absent if n not in decoder.faults]
+        dropped = [number for number in outcome.absent if number not in decoder.faults]
         reorders = run.start and decoder.codec.has_b_frames
-        leading = [n for i, n in enumerate(dropped, run.start + 1) if n == i and reorders]
+        leading = [
+            number for next_up, number in enumerate(dropped, run.start + 1) if number == next_up and reorders
+        ]
         if leading:
             outcome = _decode(decoder, index, run, deliver, careful, first + len(leading))
         consistent = outcome.absent == leading
 
     faults = [fault for fault in decoder.faults if fault not in leading]
     settled = int(index.packets.keyframes.argmax())  # a stream that was cut begins without its references
-    for place in sorted(run.frames):
-        start, number = max(index.starts[index.start_of[place]], settled), outcome.found.get(place)
-        last = index.order[place] if number is None else number
+    for frame_index in sorted(run.frames):
+        start, number = (
+            max(index.starts[index.start_of[frame_index]], settled),
+            outcome.found.get(frame_index),
+        )
+        last = index.order[frame_index] if number is None else number
         if (index.ordered and number is None) or any(start <= fault <= last for fault in faults):
             if not careful:
                 return set()
-            seconds = index.timeline.seconds[place]
+            seconds = index.timeline.seconds[frame_index]
             raise index.packets.source.error(
-                f"frame {place} ({seconds:.2f} s) is in a damaged part of the video"
+                f"frame {frame_index} ({seconds:.2f} s) is in a damaged part of the video"
             )
     if not consistent:
         raise WrongIndexError
@@ -146,21 +157,22 @@ def _decode(
         for frame in frames:
             number = frame.pts or 0
             clean |= number == run.start and frame.pict_type not in (PictureType.P, PictureType.B)
-            if index.places[number] >= 0:
-                place = int(index.places[number]) if index.ordered else first + len(seen)
+            if index.frame_of[number] >= 0:
+                frame_index = int(index.frame_of[number]) if index.ordered else first + len(seen)
                 seen.append(number)
-                if place in run.frames:
-                    found[place] = number
-                    deliver(place, frame, decoder.pixel_aspect)
+                if frame_index in run.frames:
+                    found[frame_index] = number
+                    deliver(frame_index, decoder.describe(frame))
 
     skip_of = None if careful else _skipping(decoder, index, run)
     number, last = run.start, max(run.frames)
     for number, packet in decoder.read_from(run.start):
         take(decoder.decode(number, packet, skip_of(number) if skip_of else "DEFAULT"))
-        if number + 1 == run.stop if index.ordered else first + len(seen) > last:
+        finished = number + 1 == run.stop if index.ordered else first + len(seen) > last
+        if finished:
             break
     take(decoder.drain())
-    expected = np.flatnonzero(index.places[run.start : number + 1] >= 0) + run.start
+    expected = np.flatnonzero(index.frame_of[run.start : number + 1] >= 0) + run.start
     return _Outcome(clean, seen, sorted(set(expected.tolist()).difference(seen)), found)
 
 
@@ -173,9 +185,9 @@ def _skipping(decoder: Decoder, index: FrameIndex, run: Run) -> Callable[[int], 
         return lambda number: "DEFAULT" if number in wanted else "NONREF"
 
     # In HEVC "non-reference" holds only within a temporal layer, and no picture refers to a higher layer.
-    extradata = decoder.codec.extradata or b""
+    parser = NalParser("hevc", decoder.codec.extradata or b"")
     packets = islice(decoder.read_from(run.start), run.stop - run.start)
-    layers = np.array([hevc_temporal_layer(memoryview(packet), extradata) for _, packet in packets])
+    layers = np.array([parser.temporal_layer(memoryview(packet)) for _, packet in packets])
     wanted_layers = np.where(np.isin(np.arange(len(layers)) + run.start, list(wanted)), layers, 0)
     above = layers - np.maximum.accumulate(wanted_layers[::-1])[::-1]
 

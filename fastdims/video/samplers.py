@@ -52,7 +52,7 @@ class Timeline:
         """
         if not tolerance or not len(targets):
             return targets
-        distinct, places = np.unique(targets, return_inverse=True)
+        distinct, occurrences = np.unique(targets, return_inverse=True)
         bounds, gaps = np.r_[-1, distinct, len(self)], -(-np.diff(distinct) // 4)
         stages = [self.prices(t, tolerance, bounds[i] + 1, bounds[i + 2]) for i, t in enumerate(distinct)]
         for ((before, totals), (frames, costs)), gap in zip(pairwise(stages), gaps, strict=True):
@@ -61,7 +61,7 @@ class Timeline:
         chosen = [len(self)]
         for (frames, totals), gap in zip(reversed(stages), [0, *gaps[::-1]], strict=True):
             chosen.append(frames[totals[frames <= chosen[-1] - gap].argmin()])
-        return np.array(chosen[:0:-1])[places]
+        return np.array(chosen[:0:-1])[occurrences]
 
 
 Sampler = Callable[[Timeline], Sequence[int] | np.ndarray]

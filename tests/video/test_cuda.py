@@ -1,5 +1,6 @@
 """The CUDA kernel. Without a GPU its own code runs through the host build."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +12,11 @@ import torch.nn.functional as F
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fastdims.video import Evenly, cuda, decode_path, read_frames, read_many, reader
+from fastdims.video import DecodedFrame, Evenly, cuda, decode_path, drawing, read_frames, read_many
 from fastdims.video.convert import CpuCanvas, Output
-from tests.video.files import FRAMES, encode, pictures, resolution_change
+from fastdims.video.options import resolve_device
+from fastdims.video.reader import read_decoded
+from tests.video.files import FRAMES, encode, other, pictures, resolution_change, with_crop
 
 needs_extension = pytest.mark.skipif(cuda.extension() is None, reason="the CUDA extension is not built")
 IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -32,9 +35,9 @@ FORMATS = [
 
 
 def converted(canvas_type, frames, size, device="cpu", crop=False, dtype=torch.uint8, normalize=None):
-    canvas = canvas_type(len(frames), Output(size, crop, reader._resolve(device), dtype, normalize))
+    canvas = canvas_type(len(frames), Output(size, crop, resolve_device(device), dtype, normalize))
     for row, frame in enumerate(frames):
-        canvas.draw([row], frame, 1.0)
+        canvas.draw([row], frame if isinstance(frame, DecodedFrame) else DecodedFrame(frame))
     return canvas.finish().cpu().float()
 
 
@@ -55,6 +58,7 @@ def frame_of(pixel_format, height=96, width=160, **tags):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.skipif(os.environ.get("FASTDIMS_SKIP_CUDA_BUILD") == "1", reason="the build was skipped")
 def test_the_extension_is_built_where_nvcc_is_present():
     assert cuda.extension() is not None
 
@@ -100,8 +104,7 @@ def test_every_orientation_agrees_with_the_cpu(tmp_path, device, degrees, mirror
     path = encode(
         tmp_path / "a.mp4", pictures(1), setup=lambda s: s.set_display_rotation(degrees, hflip=mirrored)
     )
-    with av.open(path) as container:
-        frames = list(container.decode(video=0))
+    frames = read_decoded(path, [0])
     for size in [(64, 96), (96, 64), (64, 64), (24, 40), (33, 21)]:
         assert_agree(frames, size, device, crop=True)
 
@@ -164,7 +167,7 @@ def test_normalisation_and_output_types(device, dtype, size):
 def test_a_read_through_the_kernel_in_several_launches(tmp_path, monkeypatch):
     path, indices = resolution_change(tmp_path / "a.ts"), [70, 3, 3, 41, 20, 70, 9]
     expected = read_frames(path, indices, size=(32, 48)).data
-    monkeypatch.setattr(reader, "CpuCanvas", cuda.KernelCanvas)
+    monkeypatch.setattr(drawing, "CpuCanvas", cuda.KernelCanvas)
     monkeypatch.setattr(cuda, "_BATCH_BYTES", 20_000)
     with torch.inference_mode():
         actual = read_frames(path, indices, size=(32, 48), threads=3).data
@@ -178,6 +181,33 @@ def test_real_videos_agree_with_the_cpu(real_data, device):
             frame = next(frame for index, frame in enumerate(container.decode(video=0)) if index == 15)
         for size in [(64, 128), (224, 224), (frame.height, frame.width)]:
             assert_agree([frame], size, device)
+
+
+@needs_extension
+def test_a_cropped_frame_agrees_with_the_cpu(tmp_path, device):
+    frames = read_decoded(with_crop(tmp_path / "a.mkv", top=6, bottom=0, left=34, right=2), [3])
+    for size in [(58, 60), (20, 30)]:
+        assert_agree(frames, size, device)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_the_decode_path_names_no_nvdec_without_its_library(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    monkeypatch.setattr(cuda, "obstacle", lambda device: None)
+    monkeypatch.setattr(cuda, "nvdec_obstacle", cuda.nvdec_obstacle.__wrapped__)
+    assert decode_path().name == "cpu, then CUDA kernel"
+    assert "libnvcuvid" in decode_path().reason
+
+
+@pytest.mark.cuda
+@needs_extension
+def test_a_size_that_nvdec_pads_is_read_exactly(tmp_path):
+    path = encode(tmp_path / "a.webm", pictures(5, 181, 321), **other("libvpx-vp9", cpu_used=8))
+    software, nvdec = (
+        read_frames(path, [3], device="cuda", decoder=name).data for name in ("software", "nvdec")
+    )
+    assert torch.equal(nvdec, software)
 
 
 @pytest.mark.cuda
@@ -199,9 +229,9 @@ def test_nvdec_gives_the_frames_of_the_software_decoder(tmp_path, monkeypatch, c
     indices, formats, draw = [70, 3, 3, 41, 20, 39], set(), cuda.KernelCanvas.draw
     software = read_frames(path, indices, size=size, device="cuda", decoder="software").data
 
-    def spy(self, rows, frame, pixel_aspect):
-        formats.add(frame.format.name)
-        draw(self, rows, frame, pixel_aspect)
+    def spy(self, rows, decoded):
+        formats.add(decoded.frame.format.name)
+        draw(self, rows, decoded)
 
     monkeypatch.setattr(cuda.KernelCanvas, "draw", spy)
     hardware = read_frames(path, indices, size=size, device="cuda", decoder="nvdec").data

@@ -12,7 +12,18 @@ from fastdims.video.container import Source
 from fastdims.video.decoder import Decoder
 from fastdims.video.index import index_frames
 from fastdims.video.packets import _read_mp4_table, _scan
-from tests.video.files import AWKWARD, FRAMES, GOP, RATE, VARIABLE_TIMES, sequential
+from tests.video.files import (
+    AWKWARD,
+    FRAMES,
+    GOP,
+    RATE,
+    VARIABLE_TIMES,
+    encode,
+    other,
+    pictures,
+    remux,
+    sequential,
+)
 
 
 def assert_exact(path, truth, indices, **options):
@@ -60,9 +71,7 @@ def test_real_videos(real_data):
                 if i in (*indices, count - 1, count)
             }
         assert max(truth) == count - 1
-        found = {}
-        index = index_frames(Source.of(path, 0))
-        reader.decode_frames(index, list(truth), lambda i, frame, _, found=found: found.update({i: frame}), 2)
+        found = {i: one.frame for i, one in zip(truth, reader.read_decoded(path, list(truth)), strict=True)}
         for i, frame in truth.items():
             assert np.array_equal(found[i].to_ndarray(format="rgb24"), frame.to_ndarray(format="rgb24")), (
                 path,
@@ -108,7 +117,7 @@ def test_a_wrong_index_is_noticed_and_rebuilt(plain, monkeypatch):
 )
 def test_the_mp4_header_gives_what_a_scan_does(awkward, name):
     source = Source.of(awkward(name), None)
-    np.testing.assert_array_equal(_read_mp4_table(source, *source.open()), _scan(source, *source.open()))
+    np.testing.assert_array_equal(_read_mp4_table(source, *source.open()).rows, _scan(*source.open()).rows)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +129,35 @@ def test_seconds_count_from_the_first_frame(awkward, name):
     frames = read_frames(awkward(name), range(info.frames), size=(8, 8))
     assert frames.seconds == pytest.approx([index / RATE for index in range(info.frames)])
     assert info.duration == pytest.approx(info.frames / RATE)
+
+
+@pytest.mark.parametrize("name", ["vp9_hidden_frames.webm", "av1_hidden_frames.mkv"])
+def test_hidden_frames_are_not_counted(awkward, name):
+    assert len(index_frames(Source.of(awkward(name), None)).packets) > FRAMES
+    assert probe(awkward(name)).frames == FRAMES
+
+
+@pytest.mark.parametrize(
+    "name", ["new_parameters.mp4", "new_parameters.h264", "new_hevc_parameters.ts", "new_parameters.flv"]
+)
+def test_a_stream_whose_parameters_change_is_still_read_from_a_near_keyframe(awkward, decoded, name):
+    last = probe(awkward(name)).frames - 1
+    decoded.clear()
+    read_frames(awkward(name), [last], threads=1)
+    assert min(decoded) >= last - GOP
+
+
+@pytest.mark.parametrize(("sharing", "duration"), [(2, 1.56), (40, 1.6)])
+def test_frames_that_share_a_time_do_not_lengthen_the_video(tmp_path, sharing, duration):
+    def share(packets):
+        for number, packet in enumerate(packets):
+            packet.pts = packet.dts = 40 * (number - number % sharing)
+        return packets
+
+    source = encode(tmp_path / "source.webm", pictures(40), **other("libvpx", deadline="realtime"))
+    path = remux(source, tmp_path / "a.webm", share)
+    assert probe(path).duration == pytest.approx(duration)
+    assert_exact(path, sequential(source), [39, 20, 21, 1])
 
 
 def test_seconds_follow_a_variable_rate(awkward):

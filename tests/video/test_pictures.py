@@ -8,10 +8,23 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fastdims.errors import InputError
 from fastdims.video import probe, read_frames
-from tests.video.files import FRAMES, encode, pictures, resolution_change, sequential
+from tests.video.files import (
+    FRAMES,
+    LOSSLESS,
+    encode,
+    filtered,
+    other,
+    pictures,
+    resolution_change,
+    sequential,
+    with_box,
+    with_crop,
+    x264,
+    x265,
+)
 
-LOSSLESS = {"options": {"qp": "0"}}
 WEIGHTS = {5: (0.299, 0.114), 1: (0.2126, 0.0722), 9: (0.2627, 0.0593)}  # of red and blue, by H.273 code
 PQ, HLG, BT2020 = 16, 18, 9
 COLORS = np.array([[0, 0, 0], [255, 255, 255], [118, 118, 118], [200, 40, 40], [40, 190, 70], [50, 80, 210]])
@@ -98,6 +111,61 @@ def test_frames_are_upright(tmp_path, degrees, mirrored):
         torch.tensor(upright.copy()).float()[None], (20, 30), mode="bilinear", antialias=True
     )
     assert error(read_frames(path, [1], size=(20, 30)).data, small.numpy()) < 3
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.ts"])
+@pytest.mark.parametrize(
+    "turn", ["rotate=90", "rotate=180", "rotate=270", "flip=horizontal", "rotate=90:flip=vertical"]
+)
+def test_an_orientation_stated_once_in_the_stream_holds_for_every_frame(tmp_path, name, turn):
+    source = encode(tmp_path / f"source_{name}", [next(pictures())] * 45, **x264("qp=0"))
+    path = filtered(source, tmp_path / name, f"h264_metadata=display_orientation=insert:{turn}")
+    first = read_frames(path, [0]).data[0]  # FFmpeg itself reads this one's message
+    assert not np.array_equal(first, sequential(source)[0])
+    for index in (1, 20, 44):
+        assert torch.equal(read_frames(path, [index]).data[0], first)
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
+@pytest.mark.parametrize("edges", [(10, 10, 0, 0), (2, 12, 20, 4)])
+def test_a_container_crop_is_applied(tmp_path, name, edges):
+    top, bottom, left, right = edges
+    path = with_crop(tmp_path / name, top, bottom, left, right, **x264())
+    expected = sequential(path)[30][:, top : 64 - bottom, left : 96 - right]
+    assert (3, probe(path).height, probe(path).width) == expected.shape
+    assert error(read_frames(path, [30]).data[0], expected) < 1.5  # FFmpeg's scaler rounds by alignment
+
+
+TRANSPARENT = {
+    "vp9.webm": other("libvpx-vp9", auto_alt_ref=0, crf=10) | {"pix_fmt": "yuva420p"},
+    "vp8.webm": other("libvpx", auto_alt_ref=0, crf=10) | {"pix_fmt": "yuva420p"},
+    "prores.mov": {"codec": "prores_ks", "pix_fmt": "yuva444p10le"},
+    "png.mov": {"codec": "png", "pix_fmt": "rgba"},
+}
+
+
+@pytest.mark.parametrize("name", TRANSPARENT)
+@pytest.mark.parametrize(("subject", "ground"), [((220, 30, 30), 0), ((0, 0, 0), 255)])
+def test_transparent_parts_give_way_to_a_ground_that_shows_the_subject(tmp_path, name, subject, ground):
+    picture = np.full((64, 96, 4), (0, 255, 0, 0), np.uint8)
+    picture[16:48, 32:64] = (*subject, 255)
+    path = encode(tmp_path / name, [picture] * 25, **TRANSPARENT[name])
+    for frame in read_frames(path, [0, 23]).data.numpy().astype(int):
+        assert abs(frame[:, 4, 4] - ground).max() <= 4
+        assert abs(frame[:, 32, 48] - subject).max() <= 8
+
+
+@pytest.mark.parametrize(
+    ("profile", "compatibility", "readable"), [(5, 0, False), (10, 0, False), (8, 1, True), (8, 4, True)]
+)
+def test_dolby_vision_needs_a_compatible_base_layer(tmp_path, profile, compatibility, readable):
+    record = bytes([1, 0, profile << 1, 0b1101, compatibility << 4]).ljust(24, b"\0")
+    path = with_box(tmp_path / "a.mp4", b"dvcC", record, images=pictures(2), **x265())
+    if readable:
+        assert np.array_equal(read_frames(path, [1]).data[0], sequential(path)[1])
+    else:
+        with pytest.raises(InputError, match="Dolby Vision with no compatible base layer"):
+            read_frames(path, [1], size=(8, 8))
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts"])

@@ -133,26 +133,6 @@ def test_not_a_file(tmp_path):
     refused(tmp_path / "pipe", "not a regular file")
 
 
-@pytest.mark.parametrize("kept", [0.02, 0.6, 0.97])
-@pytest.mark.parametrize(
-    "name",
-    [
-        "plain.mp4",
-        "header_first.mp4",
-        "h264.mkv",
-        "h264.avi",
-        "h264.ts",
-        "h264.flv",
-        "wmv2.wmv",
-        "animation.gif",
-    ],
-)
-def test_truncated(awkward, tmp_path, name, kept):
-    data = awkward(name).read_bytes()
-    (tmp_path / name).write_bytes(data[: int(len(data) * kept) | 1])
-    refused(tmp_path / name, "truncated")
-
-
 @pytest.mark.parametrize("name", ["plain.mp4", "no_b_frames.mp4", "hevc.mp4"])
 @pytest.mark.parametrize(("threads", "number"), [(1, GOP + 1), (4, GOP + 6)])
 def test_damage_refuses_the_frames_that_it_touches_and_no_others(awkward, tmp_path, name, threads, number):

@@ -3,11 +3,14 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from fastdims.backbones.image_text import ImageTextModel
-from fastdims.covers.matching import match_covers
-from fastdims.covers.quality import choose_covers, inspect_images, inspect_triples, with_neighbours
+from fastdims.covers.quality import inspect_images, inspect_triples, with_neighbours
+from fastdims.covers.ranking import choose_covers
 from fastdims.video import read_frames
-from tests.pretrained.tiny import as_frames, scene, write_video
+from tests.video.files import LOSSLESS, encode, moon, scene
+
+
+def as_frames(pictures):
+    return torch.from_numpy(np.stack(pictures).round().astype(np.uint8)).permute(0, 3, 1, 2)
 
 
 def blurred(picture):
@@ -45,6 +48,21 @@ def test_flawed_frames_fill_in_but_blank_ones_only_stand_alone():
     assert best_first([black, black], 2) == [0]
 
 
+@pytest.mark.parametrize("ground", [0, 255])
+def test_a_small_subject_on_a_plain_ground_is_not_blank(ground):
+    empty = np.full((180, 320, 3), ground)
+    assert best_first([empty, abs(ground - moon(150)), empty], 2) == [1]
+
+
+def test_a_small_subject_comes_after_full_pictures_and_a_lone_logo_never():
+    logo = moon(12, y=12, radius=8)
+    assert best_first([logo, moon(150), scene(0, 180, 320)], 3) == [2, 1]
+
+
+def test_of_blank_frames_one_that_shows_anything_is_taken():
+    assert best_first([0 * moon(0), moon(12, radius=8), 0 * moon(0)], 2) == [1]
+
+
 def test_pictures_of_any_size_are_judged():
     frames = [as_frames([scene(seed, *size)])[0] for seed, size in enumerate([(1, 1), (3, 200), (720, 400)])]
     assert inspect_images(frames).sharpness.isfinite().all()
@@ -58,7 +76,8 @@ def film(tmp_path_factory):
     pictures = [share * scene(0) for share in steps] + [scene(0)] * 20
     pictures += [scene(0) + share * (scene(1) - scene(0)) for share in steps] + [scene(1)] * 20
     pictures += pan[:20] + [p + share * (255 - p) for p, share in zip(pan[20:], steps, strict=True)]
-    return write_video(tmp_path_factory.mktemp("film") / "film.mp4", pictures)
+    path = tmp_path_factory.mktemp("film") / "film.mp4"
+    return encode(path, pictures, rate=10, **LOSSLESS)
 
 
 def test_fades_and_dissolves_are_told_from_stills_cuts_and_motion(film):
@@ -67,13 +86,3 @@ def test_fades_and_dissolves_are_told_from_stills_cuts_and_motion(film):
         inspect_triples(read_frames(film, with_neighbours(fading + steady)).data).fading.tolist()
         == [True] * 9 + [False] * 5
     )
-
-
-def test_covers_with_no_training_are_sound_and_in_the_order_of_their_cosines(film, siglip):
-    model = ImageTextModel(siglip, "cpu", torch.float32)
-    covers = match_covers(model, "the red boat", film, 3)
-    assert all(18 <= c.index <= 42 or 58 <= c.index <= 102 for c in covers)
-    assert [cover.seconds for cover in covers] == pytest.approx([cover.index / 10 for cover in covers])
-    frames = read_frames(film, [cover.index for cover in covers]).data
-    cosines = (model.embed_images(frames) @ model.embed_texts(["the red boat"])[0]).tolist()
-    assert [cover.score for cover in covers] == pytest.approx(sorted(cosines, reverse=True), abs=1e-5)
