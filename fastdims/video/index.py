@@ -125,7 +125,7 @@ def _index_packets(packets: Packets) -> FrameIndex:
     with Decoder(packets) as decoder:
         decoded = [frame.pts or 0 for frame in decoder.frames(stop)]
     shown = packets.shown.copy()
-    shown[:stop] = np.isin(np.arange(stop), decoded)
+    shown[:stop] &= np.isin(np.arange(stop), decoded)
     if (shown != packets.shown)[max(stop - _HEAD // 4, 0) : stop].any():
         return _index_by_decoding(packets)  # packets go on giving no frame: each holds one field, say
     return _index_by_stamps(packets, shown)
