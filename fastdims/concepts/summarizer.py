@@ -24,6 +24,7 @@ from fastdims.store.hub import model_folder
 from fastdims.store.layout import SUMMARIZER_FOLDER
 from fastdims.summarizer import Result, Summarizer
 from fastdims.summarizer.result import Seen
+from fastdims.video import probe
 from fastdims.video.shots import detect_shots
 from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, TextSummarizer
 from fastdims.writers.writer import Draft, Writer
@@ -193,6 +194,7 @@ class ConceptSummarizer:
     ) -> Result:
         row = Row(number=0, id="0", content="", video=os.fspath(video))
         story = Story(row, transcript=joined(cues), seen=prompt_of(concepts))
+        story.note(*probe(video).notes)
         if not story.seen:
             story.note("The video shows none of the concepts.")
         elif not story.transcript:

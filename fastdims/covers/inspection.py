@@ -46,6 +46,7 @@ def inspect_video(story: Story, count: int, short_side: int, keep: bool) -> tupl
 
     def read(choice: "Sampler | Sequence[int]") -> tuple[Shortlist, Tensor]:
         frames = read_frames(video, with_neighbours(choice), size=size, keep=_CANDIDATES if keep else None)
+        story.note(*frames.notes)
         return _shortlist(video, frames, inspect_triples(frames.data)), frames.data[_CANDIDATES]
 
     shortlist, pictures = read(Evenly(count))
@@ -111,4 +112,7 @@ def _picture(file: str) -> Tensor:
 
 def _shortlist(video: str, frames: "Frames", looks: Looks) -> Shortlist:
     times = zip(frames.indices[_CANDIDATES], frames.seconds[_CANDIDATES], strict=True)
-    return Shortlist([Cover(Path(video), index, seconds, score=None) for index, seconds in times], looks)
+    covers = [
+        Cover(Path(video), index, seconds, score=None, decoded=frames.kept.get(index)) for index, seconds in times
+    ]
+    return Shortlist(covers, looks)

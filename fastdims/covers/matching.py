@@ -12,7 +12,7 @@ from fastdims.backbones.loading import loaded_once
 from fastdims.covers.chooser import CANDIDATES_PER_COVER, CoverChooser
 from fastdims.covers.clearest import clearest
 from fastdims.covers.inspection import inspect_files, inspect_video, pictures_in_batches
-from fastdims.covers.quality import choose_covers
+from fastdims.covers.ranking import choose_covers
 from fastdims.covers.shortlist import Shortlist
 from fastdims.errors import InputError
 from fastdims.inference.parts import Options
@@ -92,11 +92,3 @@ class ImageTextChooser(CoverChooser):
             return embeddings @ model.embed_texts([subject])[0]
 
         return replace(shortlist, scores=cosines)
-
-
-def match_covers(model: ImageTextModel, article: str, video: object, count: int = 1) -> list:
-    """One video's covers."""
-    from fastdims.data.manifest import Row
-
-    story = Story(Row(0, "0", article, video=str(video)))
-    return ImageTextChooser(model)._shortlist(story, count, keep=False).best(article, count)

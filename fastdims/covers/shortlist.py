@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from fastdims.covers.cover import Cover
-from fastdims.covers.quality import Looks, choose_covers
+from fastdims.covers.quality import Looks
+from fastdims.covers.ranking import choose_covers
 
 
 @dataclass

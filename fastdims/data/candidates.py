@@ -36,11 +36,13 @@ class Candidates(NamedTuple):
     indices: Sequence[int] = ()
     """Of a video's frames, as are `seconds`."""
     seconds: Sequence[float] = ()
+    notes: Sequence[str] = ()
+    """What a user should know of the file, such as that it ends early."""
 
     @classmethod
     def of_video(cls, frames: "Frames", rows: slice = slice(None)) -> "Candidates":
         """As a `Decoder` gives them: with the pixels in `features`, for the backbone to replace."""
-        return cls(frames.data[rows], indices=frames.indices[rows], seconds=frames.seconds[rows])
+        return cls(frames.data[rows], indices=frames.indices[rows], seconds=frames.seconds[rows], notes=frames.notes)
 
 
 Found = dict[str, Candidates | InputError]

@@ -110,6 +110,7 @@ class TrainedModel:
         elif config.sees_video:
             reader.check(story.text)
             reading.candidates = candidates_of(row, found)
+            story.note(*reading.candidates.notes)
             if (size := reading.candidates.features.shape[1]) != config.frame_feature_size:
                 wanted = config.frame_feature_size
                 raise InputError(f"{row.files[0]}: {size} features a frame, and the model takes {wanted}")

@@ -11,9 +11,10 @@ from fastdims.concepts import ConceptSummarizer, fine_tune
 from fastdims.concepts.evaluation import condition_prompts, rouge_report, unseen_concepts
 from fastdims.concepts.summarizer import per_segment
 from fastdims.errors import InputError
+from fastdims.video import probe
 from fastdims.writers.pretrained import SPAN, TextSummarizer
 from tests.concepts.corpus import SAID, SENTENCES, shot
-from tests.pretrained.tiny import BART_CONTEXT, as_frames, prose
+from tests.pretrained.tiny import BART_CONTEXT, as_frames, cut_short, prose, scene, write_video
 
 SEEN = [SENTENCES[colour] for colour in ("blue", "red", "green")]
 
@@ -58,6 +59,12 @@ def test_with_nothing_said_or_seen_the_summary_is_empty(pipeline, corpus, monkey
     assert [concepts for _, concepts in result.segments] == [[]] * 3
     assert "none of the concepts" in result.notes[0] and "the summary is empty" in result.notes[1]
     assert "0:02.00 to 0:04.00" in result.save(tmp_path).read_text("utf-8")
+
+
+def test_the_note_on_a_file_that_ends_early_reaches_the_result(pipeline, tmp_path):
+    video = cut_short(write_video(tmp_path / "stopped.mkv", [scene(seed) for seed in range(30)]))
+    [note] = probe(video).notes
+    assert note in pipeline(video, "the red boat").notes
 
 
 def test_a_stream_encodes_each_segment_once_and_decodes_over_all(pipeline, encoded, subtitled):

@@ -7,9 +7,9 @@ from fastdims import Summarizer
 from fastdims.backbones.image_text import ImageTextModel
 from fastdims.covers import CHOOSERS
 from fastdims.covers.matching import ImageTextChooser
-from fastdims.video import read_frames
+from fastdims.video import probe, read_frames
 from tests.corpora import video_model
-from tests.pretrained.tiny import as_frames, scene, write_video
+from tests.pretrained.tiny import as_frames, cut_short, scene, write_video
 
 BLACK = np.zeros_like(scene(0))
 
@@ -60,3 +60,10 @@ def test_a_video_that_shows_nothing_still_has_a_cover(summarizer, tmp_path):
         len(summarizer("the red boat", write_video(tmp_path / "black.mp4", [BLACK] * 9), covers=2).covers)
         == 1
     )
+
+
+def test_the_note_on_a_file_that_ends_early_reaches_the_result_once(summarizer, tmp_path):
+    video = cut_short(write_video(tmp_path / "stopped.mkv", [scene(seed) for seed in range(30)]))
+    [note] = probe(video).notes
+    result = summarizer("the red boat", video, covers=7)
+    assert result.covers and result.notes.count(note) == 1

@@ -110,3 +110,9 @@ def write_video(path, pictures, rate=10, subtitles=None):
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+def cut_short(path):
+    """As a recording that was stopped in the middle of a packet."""
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    return path
