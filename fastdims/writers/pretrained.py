@@ -30,7 +30,7 @@ from fastdims.io.keys import model_state
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
 from fastdims.settings import DEFAULT_SUMMARIZER
-from fastdims.settings import Decoding as Decoding
+from fastdims.settings import Decoding
 from fastdims.text.passages import passages
 from fastdims.text.sentences import split_sentences
 from fastdims.text.words import clean

@@ -14,7 +14,8 @@ from fastdims.data.manifest import Row
 from fastdims.model.dims import DIMS
 from fastdims.training.loop import train
 from fastdims.writers import WRITERS
-from fastdims.writers.pretrained import Decoding, TextSummarizer
+from fastdims.settings import Decoding
+from fastdims.writers.pretrained import TextSummarizer
 from fastdims.writers.writer import Draft, Writer
 from tests.corpora import TINY, feature_rows, text_model, video_model, video_rows, write_rows
 from tests.corpora import fastdims as command

@@ -5,12 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastdims.errors import InputError
+from fastdims.settings import Decoding
 from fastdims.text.passages import passages
 from fastdims.writers.bart_attention import shared_by_beams
 from fastdims.writers.pretrained import (
     MAX_CHARACTERS,
     SPAN,
-    Decoding,
     TextSummarizer,
     _without_unfinished_sentence,
 )
