@@ -113,6 +113,7 @@ def _picture(file: str) -> Tensor:
 def _shortlist(video: str, frames: "Frames", looks: Looks) -> Shortlist:
     times = zip(frames.indices[_CANDIDATES], frames.seconds[_CANDIDATES], strict=True)
     covers = [
-        Cover(Path(video), index, seconds, score=None, decoded=frames.kept.get(index)) for index, seconds in times
+        Cover(Path(video), index, seconds, score=None, decoded=frames.kept.get(index))
+        for index, seconds in times
     ]
     return Shortlist(covers, looks)

@@ -42,7 +42,9 @@ class Candidates(NamedTuple):
     @classmethod
     def of_video(cls, frames: "Frames", rows: slice = slice(None)) -> "Candidates":
         """As a `Decoder` gives them: with the pixels in `features`, for the backbone to replace."""
-        return cls(frames.data[rows], indices=frames.indices[rows], seconds=frames.seconds[rows], notes=frames.notes)
+        return cls(
+            frames.data[rows], indices=frames.indices[rows], seconds=frames.seconds[rows], notes=frames.notes
+        )
 
 
 Found = dict[str, Candidates | InputError]

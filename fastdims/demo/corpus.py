@@ -126,7 +126,7 @@ def _write_video(path: Path, pictures: list[Image.Image]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", FRAMES_PER_SHOT, {"preset": "ultrafast", "threads": "1"})
-        stream.width, stream.height = WIDTH, HEIGHT
+        stream.codec_context.width, stream.codec_context.height = WIDTH, HEIGHT
         converter = av.video.reformatter.VideoReformatter()
         for shot, picture in enumerate(pictures):
             frame = converter.reformat(av.VideoFrame.from_image(picture), format="yuv420p")

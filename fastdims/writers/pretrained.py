@@ -29,8 +29,7 @@ from fastdims.inference.story import Story
 from fastdims.io.keys import model_state
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
-from fastdims.settings import DEFAULT_SUMMARIZER
-from fastdims.settings import Decoding
+from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
 from fastdims.text.passages import passages
 from fastdims.text.sentences import split_sentences
 from fastdims.text.words import clean

@@ -96,7 +96,7 @@ def write_video(path, pictures, rate=10, subtitles=None):
     """`subtitles` is an SRT file, for a Matroska `path`."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", rate, {"crf": "10", "preset": "ultrafast"})
-        stream.height, stream.width = pictures[0].shape[:2]
+        stream.codec_context.height, stream.codec_context.width = pictures[0].shape[:2]
         if subtitles:
             with av.open(str(subtitles)) as source:
                 track = container.add_stream_from_template(source.streams.subtitles[0])

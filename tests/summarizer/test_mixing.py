@@ -12,9 +12,9 @@ from fastdims.covers import CHOOSERS
 from fastdims.covers.clearest import ClearestChooser
 from fastdims.data.manifest import Row
 from fastdims.model.dims import DIMS
+from fastdims.settings import Decoding
 from fastdims.training.loop import train
 from fastdims.writers import WRITERS
-from fastdims.settings import Decoding
 from fastdims.writers.pretrained import TextSummarizer
 from fastdims.writers.writer import Draft, Writer
 from tests.corpora import TINY, feature_rows, text_model, video_model, video_rows, write_rows
@@ -66,7 +66,7 @@ def test_the_summary_is_the_writers_and_the_covers_are_the_choosers(result_of, w
 
 def test_a_model_that_does_both_jobs_decodes_and_runs_once(video, encoded, monkeypatch):
     summarizer, reads, read = Summarizer.from_pretrained(video_model()), [], fastdims.video.read_frames
-    for home in ("fastdims.video", "fastdims.video.reader"):
+    for home in ("fastdims.video", "fastdims.video.many"):
         monkeypatch.setattr(f"{home}.read_frames", lambda *a, **k: reads.append(a) or read(*a, **k))
     result = summarizer(ARTICLE, video)
     assert result.summary and result.covers
