@@ -6,7 +6,6 @@ from functools import cache
 import numpy as np
 import pytest
 
-import fastdims.video
 from fastdims import InputError, Summarizer
 from fastdims.covers import CHOOSERS
 from fastdims.covers.clearest import ClearestChooser
@@ -14,6 +13,7 @@ from fastdims.data.manifest import Row
 from fastdims.model.dims import DIMS
 from fastdims.settings import Decoding
 from fastdims.training.loop import train
+from fastdims.video.runs import decode_frames
 from fastdims.writers import WRITERS
 from fastdims.writers.pretrained import TextSummarizer
 from fastdims.writers.writer import Draft, Writer
@@ -65,11 +65,13 @@ def test_the_summary_is_the_writers_and_the_covers_are_the_choosers(result_of, w
 
 
 def test_a_model_that_does_both_jobs_decodes_and_runs_once(video, encoded, monkeypatch):
-    summarizer, reads, read = Summarizer.from_pretrained(video_model()), [], fastdims.video.read_frames
-    for home in ("fastdims.video", "fastdims.video.many"):
-        monkeypatch.setattr(f"{home}.read_frames", lambda *a, **k: reads.append(a) or read(*a, **k))
+    summarizer, reads = Summarizer.from_pretrained(video_model()), []
+    for module in ("fastdims.video.reader", "fastdims.video.drawing"):
+        monkeypatch.setattr(
+            f"{module}.decode_frames", lambda *a, **k: reads.append(a) or decode_frames(*a, **k)
+        )
     result = summarizer(ARTICLE, video)
-    assert result.summary and result.covers
+    assert result.summary and result.covers[0].image()
     assert (len(reads), len(encoded)) == (1, 1)
 
 
