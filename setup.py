@@ -1,10 +1,12 @@
 """Builds the native extensions. The package's metadata is in pyproject.toml.
 
 Each is optional: where it cannot be built the install goes on, and fastdims does that work in PyTorch.
-FASTDIMS_SKIP_CUDA_BUILD=1 leaves out the CUDA frame extension.
+FASTDIMS_SKIP_CUDA_BUILD=1 leaves out the CUDA frame extension. FASTDIMS_INSTRUCTION_SETS lists the builds of
+the CPU kernels to make, as in "avx2,avx512", or none if it is empty. CXXFLAGS is added to their commands.
 """
 
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -18,6 +20,16 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 GPU_ARCHITECTURES = (80, 86, 89, 90)  # and PTX of the last, which the driver compiles for newer cards
+
+# The CPU kernels are built once for each instruction set, as separate modules. In one library, the linker
+# could keep the AVX-512 copy of a shared inline function for all of them.
+INSTRUCTION_FLAGS = {
+    "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw", "-mfma"],
+    "avx2": ["-mavx2", "-mfma"],
+    "neon": [],
+    "sse2": [],  # only for tests: it has the vectors of NEON
+}
+INSTRUCTION_SETS = {"x86_64": "avx512,avx2", "aarch64": "neon", "arm64": "neon"}
 
 COMPILER = shlex.split(os.environ.get("CXX", "c++"))
 HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
@@ -79,6 +91,35 @@ class FrameExtension(NinjaExtension):
         return [*targets, f"-gencode=arch=compute_{built[-1]},code=compute_{built[-1]}"]
 
 
+class CpuExtension(NinjaExtension):
+    """The CPU kernels, for one instruction set."""
+
+    def __init__(self, instruction_set: str) -> None:
+        folder = Path("csrc/cpu")
+        super().__init__(
+            f"fastdims.native._{instruction_set}", [*folder.glob("*.cpp")], [*folder.glob("*.h")]
+        )
+        self.instruction_set = instruction_set
+        self.extra_flags = shlex.split(os.environ.get("CXXFLAGS", ""))
+
+    def compile_command(self, source: Path) -> list[str]:
+        flags = ["-O2", "-ffp-contract=fast", "-fno-math-errno"]
+        if source.name == "bindings.cpp":
+            flags = ["-O1", f"-DFASTDIMS_MODULE=_{self.instruction_set}", *python_includes()]
+        return [
+            *COMPILER,
+            "-std=c++20",
+            *HOST_FLAGS,
+            *INSTRUCTION_FLAGS[self.instruction_set],
+            *flags,
+            *self.extra_flags,
+        ]
+
+    def link_flags(self) -> list[str]:
+        system = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else ["-pthread", "-ldl"]
+        return [*system, *self.extra_flags]
+
+
 def ninja_path(path: Path | str) -> str:
     return re.sub(r"([$ :])", r"$\1", str(Path(path).resolve()))
 
@@ -88,12 +129,12 @@ def ninja_command(words: list[str]) -> str:
 
 
 def ninja_file(extension: NinjaExtension, library: Path) -> str:
-    headers = " ".join(map(ninja_path, extension.depends))
     objects = {f"{Path(source).name}.o": Path(source) for source in extension.sources}
     link = f"{ninja_command(COMPILER)} -shared $in {ninja_command(extension.link_flags())} -o $out"
-    lines = ["rule compile", "  command = $compiler -c $in -o $out", "rule link", f"  command = {link}"]
+    lines = ["rule compile", "  command = $compiler -MD -MF $out.d -c $in -o $out", "  depfile = $out.d"]
+    lines += ["rule link", f"  command = {link}"]
     for name, source in objects.items():
-        lines.append(f"build {name}: compile {ninja_path(source)} | {headers}")
+        lines.append(f"build {name}: compile {ninja_path(source)}")
         lines.append(f"  compiler = {ninja_command(extension.compile_command(source))}")
     lines.append(f"build {ninja_path(library)}: link {' '.join(objects)}")
     return "\n".join(lines) + "\n"
@@ -122,4 +163,9 @@ def frame_extensions() -> list[NinjaExtension]:
     return [FrameExtension(nvcc)] if nvcc else []
 
 
-setup(ext_modules=frame_extensions(), cmdclass={"build_ext": BuildWithNinja})
+def cpu_extensions() -> list[NinjaExtension]:
+    names = os.environ.get("FASTDIMS_INSTRUCTION_SETS", INSTRUCTION_SETS.get(platform.machine(), ""))
+    return [CpuExtension(name) for name in names.split(",") if name]
+
+
+setup(ext_modules=[*cpu_extensions(), *frame_extensions()], cmdclass={"build_ext": BuildWithNinja})

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fastdims.ops.products import project
+from bench.baseline.products import linear
 from fastdims.runtime.capture import no_collection
 
 Job = Callable[[], Any]
@@ -106,7 +106,7 @@ def ceilings(device: torch.device, dtype: torch.dtype) -> dict[str, float]:
     def fastest(job: Job) -> float:
         return min(seconds(job, device, 2) for _ in range(6))
 
-    product = min(fastest(lambda: left @ right), fastest(lambda: project(left, right)))
+    product = min(fastest(lambda: left @ right), fastest(lambda: linear(left, right)))
     return {
         "operations": 2 * side**3 / product,
         "bytes": 2 * len(source) / fastest(lambda: target.copy_(source)),

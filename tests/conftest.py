@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from fastdims import native
 from fastdims.ops import use_backend
 
 HAS_GPU = torch.cuda.is_available()
@@ -48,11 +49,16 @@ def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "native", "triton"])
 def backend(request, monkeypatch):
-    """Runs a test on the PyTorch path and on the kernels, with NaN in all memory that nothing wrote."""
+    """Runs a test on the PyTorch path and on both kinds of kernels, with NaN in memory that nothing wrote."""
     if request.param == "triton" and not HAS_TRITON:
         pytest.skip("needs Triton")
+    if request.param == "native":
+        if not native.is_loaded():
+            pytest.skip(native.cpu_path().reason)
+        if HAS_GPU or request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
+            pytest.skip("the C++ kernels take float32 on the CPU")
 
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):
@@ -65,7 +71,7 @@ def backend(request, monkeypatch):
 
     for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]:
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
-    with use_backend(request.param):
+    with use_backend("auto" if request.param == "native" else request.param):
         yield request.param
 
 

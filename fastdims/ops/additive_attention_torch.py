@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from fastdims.ops.dispatch import accumulator_type
-from fastdims.ops.products import row_products
 
-_CACHED_ELEMENTS = 1 << 18  # for each thread
-_GPU_ELEMENTS = 1 << 24
+_FEATURES_ON_CPU, _FEATURES_ON_GPU = 1 << 19, 1 << 24  # at once
 
 
 class Terms(NamedTuple):
@@ -29,7 +27,7 @@ def forward(terms: Terms, mask: Tensor | None) -> Tensor:
     scores = query.new_empty(*query.shape[:2], keys.shape[1], dtype=accumulator_type(query))
     vector = 2 * vector.to(scores.dtype)  # the softmax ignores the -1 of the tanh
     for rows, steps, features in _feature_blocks(query, keys, coverage, coverage_weight):
-        scores[rows, steps] = row_products(features.flatten(1, 2), vector).view(features.shape[:3])
+        scores[rows, steps] = features @ vector
     if mask is None:
         return scores.softmax(2).to(query.dtype)
     masked = ~mask.unsqueeze(1)
@@ -41,13 +39,12 @@ def _feature_blocks(
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """`sigmoid(2 x) = (tanh(x) + 1) / 2`, which a CPU computes several times as fast as the tanh.
 
-    It comes a cache-sized [rows, steps, S, A] block at a time, and each block overwrites the last. A block
-    has rows for every thread, so that each thread stays with its own through all passes.
+    It comes a [rows, steps, S, A] block at a time, and each block overwrites the last.
     """
     (batch, length, size), source, exact = query.shape, keys.shape[1], accumulator_type(query)
-    queries = max(1, (_CACHED_ELEMENTS if query.is_cpu else _GPU_ELEMENTS) // max(1, source * size))
+    queries = max(1, (_FEATURES_ON_CPU if query.is_cpu else _FEATURES_ON_GPU) // max(1, source * size))
     step_count = max(1, min(length, queries))
-    row_count = max(1, min(batch, queries // step_count * (torch.get_num_threads() if query.is_cpu else 1)))
+    row_count = max(1, min(batch, queries // step_count))
     buffer = query.new_empty(row_count * step_count * source * size, dtype=exact)
     query, keys = 2 * query.to(exact).unsqueeze(2), keys.unsqueeze(1)
     for row in range(0, batch, row_count):
@@ -87,7 +84,7 @@ def backward(terms: Terms, d_scores: Tensor) -> Terms:
         else:
             torch.mul(over_steps, vector, out=d_keys[rows])
         if coverage is not None:
-            d_coverage[rows, steps] = row_products(flat, through_coverage).view_as(upstream)
+            d_coverage[rows, steps] = slope @ through_coverage
             d_coverage_weight[rows].baddbmm_(coverage[rows, steps].flatten(1)[:, None], flat)
     gradients = Terms(
         query=d_query.mul_(vector),

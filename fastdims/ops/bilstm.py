@@ -1,7 +1,7 @@
 """One bidirectional LSTM layer over padded rows, with the results of `torch.nn.LSTM` on packed ones.
 
 Where the recurrent weights fit on chip, the kernel keeps them there and runs a whole sequence in one launch.
-Otherwise cuDNN or oneDNN does the work.
+The CPU has kernels of its own. Otherwise cuDNN or oneDNN does the work.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastdims.ops.bilstm_native import native_bilstm
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, shared_memory
+from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, runs_natively, shared_memory
 from fastdims.ops.library_lstm import LSTMWeights, by_direction, library_bilstm, new_outputs
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
@@ -54,6 +55,8 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     x, *weights = autocast_inputs(x, *weights)
     if lengths is None:
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)
+    if runs_natively(x):
+        return native_bilstm(x, lengths, weights)
     widths, counts = {"inputs": x.shape[2], "hidden": hidden_size}, {"rows": x.shape[0], "steps": x.shape[1]}
     fits_in_registers = x.element_size() == 2 and hidden_size <= _WIDEST_IN_REGISTERS
     if (fits_in_registers or _fits_in_shared_memory(x, hidden_size)) and _KERNEL.runs(x, widths, counts):

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from fastdims import native
+
 Backend = Literal["auto", "torch", "triton"]
 
 _LIBRARY = torch.library.Library("fastdims", "DEF")
@@ -18,11 +20,11 @@ forced: Backend = "auto"
 
 @contextmanager
 def use_backend(backend: Backend) -> Iterator[None]:
-    """Forces the PyTorch path or the kernels, in every thread.
+    """Forces the PyTorch path or the Triton kernels, in every thread.
 
     Args:
-        backend: "torch", "triton", or "auto" for the default choice. On the CPU, the kernels need
-            `TRITON_INTERPRET=1`.
+        backend: "torch", "triton", or "auto" for the default choice, which on the CPU is the C++ kernels.
+            There, "triton" needs `TRITON_INTERPRET=1`.
 
     Returns:
         A context manager.
@@ -39,6 +41,11 @@ def use_backend(backend: Backend) -> Iterator[None]:
         yield
     finally:
         forced = previous
+
+
+def runs_natively(tensor: Tensor) -> bool:
+    """Whether the C++ kernels take work on this tensor: float32 on the CPU, with no backend forced."""
+    return forced == "auto" and tensor.is_cpu and tensor.dtype == torch.float32 and native.is_loaded()
 
 
 def shared_memory(tensor: Tensor) -> int:

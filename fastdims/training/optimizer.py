@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 
-from fastdims.ops.dispatch import custom_op
+from fastdims import native
+from fastdims.ops.dispatch import custom_op, runs_natively
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 from fastdims.settings import OptimizerSettings
@@ -22,7 +22,7 @@ _ADAGRAD_START = 0.1  # TensorFlow's default, which the paper's code uses
 class FlatOptimizer:
     """Keeps fp32 master weights, and points the parameters at a working copy in `dtype`.
 
-    The learning rate and the step count are tensors, so a CUDA graph follows them. With the kernel, clipping,
+    The learning rate and the step count are tensors, so a CUDA graph follows them. With a kernel, clipping,
     the update and the working copy are one pass over memory, which reads each gradient where it lies.
     """
 
@@ -44,7 +44,6 @@ class FlatOptimizer:
         self.steps = self.master.new_zeros(())
         self.learning_rate = self.master.new_full((), settings.learning_rate)
         self._gradients, self._zero = self.views(self.gradient), self.working.new_zeros(())
-        self._state = [self.views(flat) for flat in (self.master, self.squares, self.momentum) if len(flat)]
 
     def views(self, flat: Tensor) -> list[Tensor]:
         """Each parameter's part of a flat buffer."""
@@ -57,11 +56,11 @@ class FlatOptimizer:
         }
 
     def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """Each gradient is dense, sparse in its rows, or None for zero. They may be overwritten."""
+        """Each gradient is dense, sparse in its rows, or None for zero."""
         if self._uses_kernel():
             self._step_by_kernel(gradients)
-        elif self.master.is_cpu:
-            self._step_in_place(gradients)
+        elif runs_natively(self.master):
+            self._step_natively(gradients)
         else:
             self.gather(gradients)
             self.apply()
@@ -70,10 +69,10 @@ class FlatOptimizer:
         """Update from `self.gradient`."""
         if self._uses_kernel():
             self._step_by_kernel(self._gradients)
-            return
-        self.steps += 1
-        self._update([self.gradient.float()], [self.master], [self.squares], [self.momentum])
-        self.working.copy_(self.master)
+        elif runs_natively(self.master):
+            self._step_natively(self._gradients)
+        else:
+            self._step_in_pytorch()
 
     def _uses_kernel(self) -> bool:
         widths = {"adam": self.adam, "decays": self.settings.weight_decay > 0, "tensors": len(self._shapes)}
@@ -110,51 +109,53 @@ class FlatOptimizer:
             if sources:
                 torch._foreach_copy_(destinations, sources)
 
-    def _step_in_place(self, gradients: Sequence[Tensor | None]) -> None:
-        """The CPU is bound by memory, so it updates from the gradients where they lie."""
+    def _step_natively(self, gradients: Sequence[Tensor | None]) -> None:
         self.steps += 1
-        dense: list[tuple[Tensor, ...]] = []
-        used_rows = []
-        for gradient, zeros, *state in zip(gradients, self._gradients, *self._state, strict=True):
-            if gradient is not None and gradient.is_sparse:
-                gradient = gradient.coalesce()
-                rows, values = gradient.indices()[0], gradient.values()
-                if not (self.adam or self.settings.weight_decay):  # Adagrad leaves the other rows as they are
-                    picked = [tensor[rows] for tensor in state]
-                    self._update([values.float()], *([tensor] for tensor in picked))
-                    for tensor, updated in zip(state, picked, strict=True):
-                        tensor[rows] = updated
-                    continue
-                gradient = zeros.index_copy_(0, rows, values)
-                used_rows.append((zeros, rows))
-            dense.append(((zeros if gradient is None else gradient).float().contiguous(), *state))
-        self._update(*map(list, zip(*dense, strict=True)))
-        for zeros, rows in used_rows:
-            zeros.index_fill_(0, rows, 0)
+        native.call(
+            "optimizer_step",
+            gradients=list(gradients),
+            starts=self._starts,
+            sizes=[shape.numel() for shape in self._shapes],
+            weights=self.master,
+            squares=self.squares,
+            momentum=self.momentum if self.adam else None,
+            step=self.steps.item(),
+            learning_rate=self.learning_rate.item(),
+            clip_value=self.settings.clip_value,
+            weight_decay=self.settings.weight_decay,
+            beta1=_BETA1,
+            beta2=_BETA2,
+            epsilon=_EPSILON,
+        )
         self.working.copy_(self.master)
 
-    def _update(
-        self,
-        gradients: list[Tensor],
-        weights: list[Tensor],
-        squares: list[Tensor],
-        momenta: Sequence[Tensor] = (),
-    ) -> None:
+    def _step_in_pytorch(self) -> None:
         clip, rate = self.settings.clip_value, self.learning_rate
-        for gradient in gradients:
-            gradient.clamp_(-clip, clip)
+        gradient = self.gradient.float().clamp_(-clip, clip)
         if self.settings.weight_decay:
-            torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
-        steps = list((self.steps - 1).repeat(len(weights)))  # torch counts them up itself
-        shared: dict[str, Any] = {"fused": True, "weight_decay": 0.0, "eps": _EPSILON, "maximize": False}
+            self.master.mul_(1 - rate * self.settings.weight_decay)
         if self.adam:
-            betas: dict[str, Any] = {"beta1": _BETA1, "beta2": _BETA2, "amsgrad": False}
-            adam(weights, gradients, list(momenta), squares, [], steps, lr=rate, **betas, **shared)
-        elif rate.is_cpu:
-            adagrad(weights, gradients, squares, steps, lr=rate.item(), lr_decay=0.0, **shared)
-        else:  # torch's own reads the rate back
-            for gradient, weight, square in zip(gradients, weights, squares, strict=True):
-                weight.addcdiv_(gradient * -rate, square.addcmul_(gradient, gradient).sqrt().add_(_EPSILON))
+            adam(
+                params=[self.master],
+                grads=[gradient],
+                exp_avgs=[self.momentum],
+                exp_avg_sqs=[self.squares],
+                max_exp_avg_sqs=[],
+                state_steps=[self.steps],  # which it counts up
+                fused=True,
+                amsgrad=False,
+                beta1=_BETA1,
+                beta2=_BETA2,
+                lr=rate,
+                weight_decay=0.0,
+                eps=_EPSILON,
+                maximize=False,
+            )
+        else:  # torch's own Adagrad reads the rate back
+            self.steps += 1
+            root = self.squares.addcmul_(gradient, gradient).sqrt().add_(_EPSILON)
+            self.master.addcdiv_(gradient.mul_(-rate), root)
+        self.working.copy_(self.master)
 
 
 @custom_op(lambda: None, mutates=("master", "squares", "momentum", "working"))

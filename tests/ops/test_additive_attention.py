@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 
@@ -29,7 +28,7 @@ def test_any_shape(backend, device, shape):
 
 @pytest.mark.parametrize("queries", [1, 2, 6])
 def test_blocks_of_any_size(monkeypatch, queries):
-    monkeypatch.setattr(additive_attention_torch, "_CACHED_ELEMENTS", queries * 7 * 24)
+    monkeypatch.setattr(additive_attention_torch, "_FEATURES_ON_CPU", queries * 7 * 24)
     additive_attention("cpu", torch.float64, lengths=(7, 4, 2)).check(torch.float64)
 
 

@@ -46,7 +46,8 @@ def test_any_sizes(sizes, bias, smoothing, backend, device):
 
 
 def test_many_tiles_of_rows_and_words(backend, device, dtype, monkeypatch):
-    monkeypatch.setattr(softmax_tiles, "_tile_shape", lambda _: (32, 512))
+    monkeypatch.setattr(softmax_tiles, "_TILE_ROWS", 32)
+    monkeypatch.setattr(softmax_tiles, "_TILE_LOGITS_ON_CPU", 64 * 256)
     inputs = pointer_inputs(device, dtype, rows=3, steps=25, vocabulary=700)
     inputs["target"][:, 23:] = -100
     check(inputs, dtype)

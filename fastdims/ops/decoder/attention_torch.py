@@ -4,23 +4,21 @@ import torch
 from torch import Tensor
 
 from fastdims.ops.decoder.bundles import AttentionWeights, Memory
+from fastdims.ops.dispatch import accumulator_type
 from fastdims.ops.masks import length_mask
-from fastdims.ops.products import row_products
 
 
 class Attender:
-    """Attends for the first n articles of a memory, with K decoder states an article.
-
-    tanh(x) = 2 sigmoid(2x) - 1, whose constant the softmax drops: a CPU's sigmoid is several times as fast.
-    """
+    """Attends for each article of a memory, with K decoder states an article, in fp32 or wider."""
 
     def __init__(self, memory: Memory, weights: AttentionWeights) -> None:
-        values, keys, lengths = memory
+        exact = accumulator_type(memory.keys)
+        values, keys, lengths = memory.values.to(exact), memory.keys.to(exact), memory.lengths
+        weights = weights.to(exact)
         self.values, self.width = values.flatten(1, 2), keys.shape[3]
-        doubled = 2 * keys
-        self.base = doubled[:, -1:]
-        self.edit = doubled[:, :1].sub_(self.base) if keys.shape[1] == 2 else None
-        self.score, self.coverage = 2 * weights.score, weights.coverage
+        self.base = keys[:, -1:]
+        self.edit = keys[:, :1] - self.base if keys.shape[1] == 2 else None
+        self.score, self.coverage = weights.score, weights.coverage
         self.padding = ~length_mask(lengths, keys.shape[2])[:, None]
         self.nonempty = (lengths > 0)[:, None, None]
 
@@ -28,24 +26,23 @@ class Attender:
         return query[..., self.width :].sigmoid()  # eq. 12
 
     def activations(self, query: Tensor, gate: Tensor, coverage: Tensor | None) -> Tensor:
-        """[n, K, S, A]: the sigmoid inside F_a."""
-        n, projected = len(query), query[..., None, : self.width]
+        """[B, K, S, A]: the tanh inside F_a."""
+        projected = query[..., None, : self.width]
         if self.edit is None:
-            inner = self.base[:n].add(projected, alpha=2)
+            inner = self.base + projected
         else:
-            inner = self.base[:n].addcmul(self.edit[:n], gate[..., None]).add_(projected, alpha=2)
+            inner = self.base.addcmul(self.edit, gate[..., None]).add_(projected)
         if coverage is not None and self.coverage is not None:
-            inner.addcmul_(coverage[..., None], self.coverage, value=2)
-        return inner.sigmoid_()
+            inner.addcmul_(coverage[..., None], self.coverage)
+        return inner.tanh_()
 
     def __call__(self, query: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The attention [n, K, S] and the context [n, K, M]."""
-        n, gate = len(query), self.editing_gate(query)
-        inner = self.activations(query, gate, coverage)
-        scores = row_products(inner.flatten(1, 2), self.score).view(inner.shape[:3])
-        scores.masked_fill_(self.padding[:n], torch.finfo(scores.dtype).min)
-        attention = scores.softmax(2).mul_(self.nonempty[:n])  # eq. 14
-        return attention, mixture(attention, gate).bmm(self.values[:n])  # eq. 15
+        """The attention [B, K, S] and the context [B, K, M]."""
+        gate = self.editing_gate(query)
+        scores = self.activations(query, gate, coverage) @ self.score
+        scores.masked_fill_(self.padding, torch.finfo(scores.dtype).min)
+        attention = scores.softmax(2).mul_(self.nonempty)  # eq. 14
+        return attention, mixture(attention, gate).bmm(self.values)  # eq. 15
 
 
 def mixture(attention: Tensor, gate: Tensor) -> Tensor:

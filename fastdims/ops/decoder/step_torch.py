@@ -6,8 +6,6 @@ from torch.nn import functional as F
 
 from fastdims.ops.decoder.attention_torch import Attender, lstm_cell
 from fastdims.ops.decoder.bundles import AttentionWeights, Carried, Memory, Step, StepWeights
-from fastdims.ops.dispatch import accumulator_type
-from fastdims.ops.products import project
 
 
 class TorchStep:
@@ -24,9 +22,7 @@ class TorchStep:
     ) -> None:
         self.attention, self.weights = attention, weights
         self.unknown, self.sigmoid_readout = unknown, sigmoid_readout
-        exact = accumulator_type(memory.keys)
-        memory = memory._replace(values=memory.values.to(exact), keys=memory.keys.to(exact))
-        self.attend = Attender(memory, attention.to(exact))
+        self.attend = Attender(memory, attention)
 
     def __call__(self, carried: Carried, words: Tensor, parents: Tensor) -> Step:
         weights, rows = self.weights, words.shape
@@ -34,12 +30,14 @@ class TorchStep:
         exact, coverage = cell.dtype, coverage.unflatten(0, rows)
         known_words = words.where(words < len(weights.embedding), self.unknown)
         embedded = F.embedding(known_words.view(-1), weights.embedding)
-        gates = project(embedded, weights.inputs, weights.inputs_bias).add_(project(state, weights.recurrent))
+        gates = F.linear(embedded, weights.inputs, weights.inputs_bias).add_(
+            F.linear(state, weights.recurrent)
+        )
         hidden, cell = lstm_cell(gates.to(exact), cell)
-        query = project(hidden.to(state.dtype), self.attention.query, self.attention.query_bias)
+        query = F.linear(hidden.to(state.dtype), self.attention.query, self.attention.query_bias)
         attention, context = self.attend(query.to(exact).unflatten(0, rows), coverage)
         state = torch.cat([hidden, context.flatten(0, 1)], 1).to(state.dtype)
-        readout = project(state, weights.readout, weights.readout_bias)
+        readout = F.linear(state, weights.readout, weights.readout_bias)
         return Step(
             state=state.unflatten(0, rows),
             cell=cell.unflatten(0, rows),

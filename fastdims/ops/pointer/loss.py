@@ -8,6 +8,9 @@ One pass over the vocabulary finds logsumexp(z) and softmax(z) W, as flash atten
 values. With r the share of P(y) that is generated, the gradients are r (softmax(z) - onehot(y)) for z, p - r
 for the gate and -(1 - p) / P(y) for c. A second pass gives that of W. Rows too wide to stay on
 chip leave softmax(z) W to that second pass.
+
+The gradient of a sum or a mean is known beforehand but for one factor. For those, the CPU kernels make both
+passes in one, a few rows at a time, and compute each logit once.
 """
 
 from collections.abc import Callable
@@ -19,7 +22,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, register_gradient
+from fastdims.ops.dispatch import (
+    accumulator_type,
+    autocast_inputs,
+    custom_op,
+    register_gradient,
+    runs_natively,
+)
 from fastdims.ops.masks import length_mask
 from fastdims.ops.pointer import loss_torch
 from fastdims.ops.pointer.arguments import (
@@ -53,6 +62,9 @@ class _Terms(NamedTuple):
     slots: Tensor
     """With `count`, how the kernels pack the rows. Empty on the PyTorch path."""
     count: Tensor
+    weight_sums: Tensor
+    """With `bias_sums`, the `loss_torch.EarlySums`, or empty."""
+    bias_sums: Tensor
 
 
 def pointer_generator_loss(
@@ -105,6 +117,9 @@ def pointer_generator_loss(
     switches = {"row_gradient": row_gradient, "smoothed": label_smoothing > 0}
     counts = {"rows": target.shape[0], "steps": target.shape[1]}
     fits_on_chip = hidden.shape[2] <= _WIDEST_KERNEL_ROW
+    sums_early = (
+        reduction != "none" and torch.is_grad_enabled() and weight.requires_grad and runs_natively(hidden)
+    )
     loss, lse, *_ = _pointer_loss(
         hidden=hidden,
         weight=weight,
@@ -115,6 +130,7 @@ def pointer_generator_loss(
         target=target,
         ignore_index=ignore_index,
         row_gradient=row_gradient,
+        early_smoothing=float(label_smoothing) if sums_early else None,
         kernel=fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias) | switches, counts),
     )
     if label_smoothing:
@@ -137,7 +153,10 @@ def _is_wide(hidden: Tensor) -> bool:
     return hidden.shape[2] * hidden.element_size() > _WIDEST_RESIDENT_ROW_BYTES
 
 
-def _allocate_forward(hidden: Tensor, row_gradient: bool, kernel: bool) -> _Terms:
+def _allocate_forward(
+    hidden: Tensor, weight: Tensor, row_gradient: bool, early_smoothing: float | None, kernel: bool
+) -> _Terms:
+    summed_words = 0 if early_smoothing is None else weight.shape[0]
     targets, dtype = hidden.shape[:2], accumulator_type(hidden)
     has_mean = row_gradient and not (kernel and _is_wide(hidden))
     return _Terms(
@@ -148,6 +167,8 @@ def _allocate_forward(hidden: Tensor, row_gradient: bool, kernel: bool) -> _Term
         mean_weight=hidden.new_empty(hidden.shape if has_mean else (0,), dtype=dtype),
         slots=hidden.new_empty(targets if kernel else (0,), dtype=torch.int32),
         count=hidden.new_empty(1 if kernel else 0, dtype=torch.int32),
+        weight_sums=weight.new_empty(summed_words, weight.shape[1]),
+        bias_sums=weight.new_empty(summed_words),
     )
 
 
@@ -162,11 +183,13 @@ def _pointer_loss(
     target: Tensor,
     ignore_index: int,
     row_gradient: bool,
+    early_smoothing: float | None,
     kernel: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the `_Terms`."""
-    terms = _allocate_forward(hidden, row_gradient, kernel)
-    fill: Callable[..., None] = loss_torch.forward
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the `_Terms`. `early_smoothing` asks for the early sums, with that label smoothing."""
+    terms = _allocate_forward(hidden, weight, row_gradient, early_smoothing, kernel)
+    early_sums = _early_sums(terms.weight_sums, terms.bias_sums, early_smoothing)
+    fill: Callable[..., None] = partial(loss_torch.forward, early_sums=early_sums)
     if kernel:
         from fastdims_kernels.pointer.loss import forward
 
@@ -189,6 +212,10 @@ def _pointer_loss(
         largest_copy_factor=largest_slope(attention),
     )
     return terms
+
+
+def _early_sums(weight: Tensor, bias: Tensor, label_smoothing: float | None) -> loss_torch.EarlySums | None:
+    return None if label_smoothing is None else loss_torch.EarlySums(weight, bias, label_smoothing)
 
 
 def _allocate_backward(
@@ -226,18 +253,22 @@ def _pointer_loss_backward(
     mean_weight: Tensor,
     slots: Tensor,
     count: Tensor,
+    weight_sums: Tensor,
+    bias_sums: Tensor,
     d_loss: Tensor | None,
     d_lse: Tensor | None,
     ignore_index: int,
     row_gradient: bool,
     needs_weight: bool,
     needs_bias: bool,
+    early_smoothing: float | None,
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     d_hidden, d_weight, d_bias, d_gate, d_attention = _allocate_backward(
         hidden, weight, bias, gate_logit, attention, row_gradient, needs_weight, needs_bias
     )
-    fill: Callable[..., None] = partial(loss_torch.backward, ignore_index=ignore_index)
+    early_sums = _early_sums(weight_sums, bias_sums, early_smoothing)
+    fill: Callable[..., None] = partial(loss_torch.backward, ignore_index=ignore_index, early_sums=early_sums)
     if kernel:
         from fastdims_kernels.pointer.loss_backward import backward
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.dispatch import accumulator_type
-from fastdims.ops.products import project
 
 _GROUP = 64
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 22, 1 << 26  # at once
@@ -61,11 +60,7 @@ def summed_attention(attention: Tensor, source_ids: Tensor) -> tuple[Tensor, Ten
 def _scan(rows: Tensor, weight: Tensor, bias: Tensor | None, taken: Tensor, k: int) -> tuple[Tensor, ...]:
     """The softmax's log-probabilities of the ids `taken`, and the best k other words with their ids."""
     vocabulary = len(weight)
-    if len(rows) < 16:  # MKL streams the weights once only with them on the left
-        logits = rows.new_empty(len(rows), vocabulary)
-        torch.add((weight @ rows.T).T, 0 if bias is None else bias, out=logits)
-    else:
-        logits = project(rows, weight, None if bias is None else bias.to(rows.dtype))
+    logits = F.linear(rows, weight, None if bias is None else bias.to(rows.dtype))
     scores = logits.log_softmax(1, dtype=accumulator_type(rows))
 
     words = taken.clamp(0, vocabulary - 1)

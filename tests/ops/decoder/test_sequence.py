@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder, sequence_torch
+from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder
 from tests.oracle import assert_same_function
 
 
@@ -71,9 +71,8 @@ def test_any_sizes(sizes, source, backend, device):
     check(device, torch.float32, [3], [source], *sizes)
 
 
-def test_rows_in_several_groups(monkeypatch):
-    monkeypatch.setattr(sequence_torch, "_KEYS_IN_CACHE", 1)
-    check("cpu", torch.float64, torch.randint(5, (19,)).tolist(), torch.randint(1, 9, (19,)).tolist())
+def test_many_rows_of_any_lengths(backend, device):
+    check(device, torch.float32, torch.randint(5, (19,)).tolist(), torch.randint(1, 9, (19,)).tolist())
 
 
 @pytest.mark.cuda

@@ -1,0 +1,148 @@
+#include "multiply.h"
+
+namespace fastdims {
+namespace {
+
+// Where a tile lies in the product. Only its last vector may be partial.
+struct Tile {
+  Index row, column;
+  int last_lanes;
+};
+
+template <int height, int vectors, bool partial>
+__attribute__((flatten)) void multiply_tile(const Product& product, Tile tile) {
+  auto is_partial = [](int vector) { return partial && vector == vectors - 1; };
+  auto load_vector = [&](const float* row, int vector) {
+    return is_partial(vector) ? load_first(row + vector * kLanes, tile.last_lanes) : load(row + vector * kLanes);
+  };
+  auto for_each_sum = [](auto body) {  // unrolled, so that the sums stay in registers
+#pragma GCC unroll 8
+    for (int row = 0; row < height; ++row)
+#pragma GCC unroll 4
+      for (int vector = 0; vector < vectors; ++vector) body(row, vector);
+  };
+
+  Vector sums[height][vectors];
+  for_each_sum([&](int row, int vector) { sums[row][vector] = Vector{}; });
+  const Strided left = product.left.from(tile.row);
+  const ConstRows right = product.right.from(0, tile.column);
+  const float* left_column = left.data;
+  const float* right_row = right.data;
+#pragma GCC unroll 2
+  for (Index remaining = product.depth; remaining > 0; --remaining) {
+    for_each_sum([&](int row, int vector) {
+      sums[row][vector] += left_column[row * left.row_stride] * load_vector(right_row, vector);
+    });
+    left_column += left.column_stride;
+    right_row += right.stride;
+  }
+
+  // What is added comes last: the products then need not wait for it, and are not rounded to its size.
+  if (product.row_bias) for_each_sum([&](int row, int vector) { sums[row][vector] += product.row_bias[tile.row + row]; });
+  if (const ConstRows addend = product.addend.from(tile.row, tile.column))
+    for_each_sum([&](int row, int vector) { sums[row][vector] += load_vector(addend[row], vector); });
+  const Rows out = product.out.from(tile.row, tile.column);
+  for_each_sum([&](int row, int vector) {
+    float* to = out[row] + vector * kLanes;
+    is_partial(vector) ? store_first(to, sums[row][vector], tile.last_lanes) : store(to, sums[row][vector]);
+  });
+}
+
+using TileFunction = void (*)(const Product&, Tile);
+
+template <bool partial, int... shape>
+constexpr std::array<TileFunction, sizeof...(shape)> tile_functions(std::integer_sequence<int, shape...>) {
+  return {multiply_tile<shape / kTileVectors + 1, shape % kTileVectors + 1, partial>...};
+}
+
+TileFunction tile_function(Index height, Index vectors, bool partial) {
+  constexpr auto kShapes = std::make_integer_sequence<int, kTileRows * kTileVectors>();
+  static constexpr auto kWhole = tile_functions<false>(kShapes), kPartial = tile_functions<true>(kShapes);
+  return (partial ? kPartial : kWhole)[(height - 1) * kTileVectors + vectors - 1];
+}
+
+// The size of the next piece of `remaining`. The last two share evenly, since a thin tile is slow.
+constexpr Index next_piece(Index remaining, Index largest) {
+  if (remaining <= largest) return remaining;
+  return remaining < 2 * largest ? divide_up(remaining, 2) : largest;
+}
+
+void transpose_block(Rows to, ConstRows from, int rows, int columns) {
+  Vector block[kLanes];
+  if (rows == kLanes && columns == kLanes) {
+#pragma GCC unroll 16
+    for (int column = 0; column < kLanes; ++column) block[column] = load(from[column]);
+    transpose(block);
+#pragma GCC unroll 16
+    for (int row = 0; row < kLanes; ++row) store(to[row], block[row]);
+    return;
+  }
+  for (int column = 0; column < kLanes; ++column)
+    block[column] = column < columns ? load_first(from[column], rows) : Vector{};
+  transpose(block);
+  for (int row = 0; row < rows; ++row) store_first(to[row], block[row], columns);
+}
+
+}  // namespace
+
+void multiply(const Product& product) {
+  if (product.rows == 0 || product.columns == 0) return;
+  const Index tiles = divide_up(product.rows, kTileRows) * divide_up(product.columns, kPanelWidth);
+  const Index most_upcoming = std::max(product.upcoming[0].length, product.upcoming[1].length);
+  const Index fetched_a_tile = most_upcoming ? round_up(divide_up(most_upcoming, tiles), kLineFloats) : 0;
+  Index fetched = 0;
+
+  for (Index column = 0; column < product.columns;) {
+    const Index vectors = next_piece(divide_up(product.columns - column, kLanes), kTileVectors);
+    const int last_lanes = std::min<Index>(kLanes, product.columns - column - (vectors - 1) * kLanes);
+    for (Index row = 0; row < product.rows;) {
+      for (auto [data, length] : product.upcoming)
+        if (fetched < length) prefetch(data + fetched, std::min(fetched_a_tile, length - fetched));
+      fetched += fetched_a_tile;
+      const Index height = next_piece(product.rows - row, kTileRows);
+      tile_function(height, vectors, last_lanes < kLanes)(product, {row, column, last_lanes});
+      row += height;
+    }
+    column += vectors * kLanes;
+  }
+}
+
+void copy_matrix(Rows to, Strided from, Index rows, Index columns) {
+  if (from.column_stride == 1) {
+    for (Index row = 0; row < rows; ++row) copy(to[row], from.from(row).data, columns);
+  } else if (from.row_stride == 1) {
+    for (Index column = 0; column < columns; column += kLanes)
+      for (Index row = 0; row < rows; row += kLanes)
+        transpose_block(to.from(row, column), {from.from(row, column).data, from.column_stride},
+                        std::min<Index>(kLanes, rows - row), std::min<Index>(kLanes, columns - column));
+  } else {
+    for (Index row = 0; row < rows; ++row)
+      for (Index column = 0; column < columns; ++column) to[row][column] = *from.from(row, column).data;
+  }
+}
+
+PackedMatrix::PackedMatrix(Index depth, Index columns)
+    : depth_(depth), columns_(columns), panels_(divide_up(columns, kPanelWidth) * depth, kPanelWidth, kPanelWidth) {}
+
+PackedMatrix::PackedMatrix(Strided matrix, Index depth, Index columns) : PackedMatrix(depth, columns) {
+  set_rows(0, depth, matrix);
+}
+
+void PackedMatrix::set_rows(Index first_row, Index count, Strided matrix) {
+  for (Index column = 0; column < columns_; column += kPanelWidth)
+    copy_matrix(panel(column).from(first_row), matrix.from(0, column), count,
+                std::min(kPanelWidth, columns_ - column));
+}
+
+void PackedMatrix::multiply(Index rows, Strided left, Rows out, ConstRows addend) const {
+  for (Index column = 0; column < columns_; column += kPanelWidth)
+    fastdims::multiply({.rows = rows,
+                        .columns = std::min(kPanelWidth, columns_ - column),
+                        .depth = depth_,
+                        .left = left,
+                        .right = panel(column),
+                        .out = out.from(0, column),
+                        .addend = addend.from(0, column)});
+}
+
+}  // namespace fastdims
