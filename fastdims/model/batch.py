@@ -7,22 +7,29 @@ from torch import Tensor
 
 
 class Batch(NamedTuple):
-    """B articles with their videos. A row whose `source_length` is 0 is padding and counts for nothing."""
+    """B articles with their videos. A row whose `source_length` is 0 is padding and counts for nothing.
+
+    Args:
+        source: int64 [B, S], padded with PAD. An article's n-th distinct unknown word has the id
+            vocab_size + n.
+        source_length: int64 [B].
+        target: int64 [B, T]: the summary in the source's ids (UNK where it has none), then EOS, then PAD.
+        frames: Floating [B, N, F]: backbone features of the candidate frames, zero on padding.
+        frame_count: int64 [B]; 0 for an article with no video.
+        cover: int64 [B]: which frame is the cover, or -1 where that is not known.
+        similarity: Floating [B, N]: the cosine of each frame and the article under an image-text model.
+
+    Example:
+        >>> batch = Batch(source=torch.randint(4, 100, (2, 9)), source_length=torch.tensor([9, 5]))
+    """
 
     source: Tensor
-    """int64 [B, S], padded with PAD. An article's n-th distinct unknown word has the id vocab_size + n."""
     source_length: Tensor
-    """int64 [B]."""
     target: Tensor | None = None
-    """int64 [B, T]: the summary in the source's ids (UNK where it has none), then EOS, then PAD."""
     frames: Tensor | None = None
-    """Floating [B, N, F]: backbone features of the candidate frames, zero on padding."""
     frame_count: Tensor | None = None
-    """int64 [B]; 0 for an article with no video."""
     cover: Tensor | None = None
-    """int64 [B]: which frame is the cover, or -1 where that is not known."""
     similarity: Tensor | None = None
-    """Floating [B, N]: the cosine of each frame and the article under an image-text model."""
 
     def to(self, device: torch.device | str) -> "Batch":
         return Batch._make(None if field is None else field.to(device) for field in self)

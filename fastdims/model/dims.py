@@ -1,5 +1,6 @@
 """DIMS: the feature encoders and the dual interaction, which feed the two generators."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from fastdims.model.encoding import Encoding
 from fastdims.model.summary import SummaryDecoder
 from fastdims.nn import BiLSTM, CoAttention, ConditionalSelfAttention
 from fastdims.nn.linear import Linear
+from fastdims.ops.embedding import Embedded, embed
 from fastdims.ops.masks import length_mask
 
 
@@ -35,7 +37,17 @@ class Explanation(NamedTuple):
 
 
 class DIMS(nn.Module):
-    """Called on a `Batch`, gives its `Losses`. `Predictor` writes summaries and ranks covers with it."""
+    """The model of the paper. `Predictor` writes summaries and ranks covers with it.
+
+    Args:
+        config: Its sizes and switches.
+
+    Example:
+        >>> model = DIMS(DIMSConfig(vocab_size=100, hidden_size=16, frame_feature_size=0))
+        >>> source = torch.randint(4, 100, (2, 9))
+        >>> batch = Batch(source, source_length=torch.tensor([9, 5]), target=source[:, :3])
+        >>> model(batch).total.backward()
+    """
 
     def __init__(self, config: DIMSConfig) -> None:
         super().__init__()
@@ -60,20 +72,30 @@ class DIMS(nn.Module):
             self.decoder = SummaryDecoder(config)
 
     def forward(self, batch: Batch) -> Losses:
+        """The training losses.
+
+        Args:
+            batch: A loss is 0 where the batch lacks its labels.
+
+        Returns:
+            The summary's loss and the cover's, each summed over the rows.
+        """
         encoding = self.encode(batch)
         summary = cover = None
         if self.config.summary and batch.target is not None:
             summary = self.decoder.loss(encoding, batch)
         if self.config.chooses_cover and batch.frames is not None and batch.cover is not None:
             cover = self.selector.loss(self.selector(encoding, batch), batch.cover)
+        nothing = partial(batch.source.new_zeros, (), dtype=torch.float32)
         return Losses(
-            *(batch.source.new_zeros((), dtype=torch.float32) if x is None else x for x in (summary, cover))
+            summary=nothing() if summary is None else summary, cover=nothing() if cover is None else cover
         )
 
     def encode(self, batch: Batch) -> Encoding:
-        embedded, previous = self._embed(batch)
-        words, (last, _) = self.text_encoder(embedded, batch.source_length)  # eq. 1
-        encoding = Encoding(embedded, previous, words, article=last.transpose(0, 1).flatten(1))
+        embedded = self._embed(batch)
+        words, (last, _) = self.text_encoder(embedded.article, batch.source_length)  # eq. 1
+        article = last.transpose(0, 1).flatten(1)
+        encoding = Encoding(mean_word=embedded.mean, previous=embedded.previous, words=words, article=article)
         if not self.config.sees_video or batch.frames is None or batch.frame_count is None:
             return encoding
 
@@ -83,12 +105,22 @@ class DIMS(nn.Module):
             conditional = self.self_attention(segments, encoding.article, segment_count)
             encoding = encoding._replace(conditional_segments=conditional)
         if self.config.global_attention:  # eq. 8-10
-            aware = self.global_attention(words, segments, batch.source_length, segment_count)
-            encoding = encoding._replace(video_aware_words=aware[0], article_aware_segments=aware[1])
+            aware_words, aware_segments = self.global_attention(
+                words, segments, batch.source_length, segment_count
+            )
+            encoding = encoding._replace(video_aware_words=aware_words, article_aware_segments=aware_segments)
         return encoding
 
     @torch.no_grad()
     def explain(self, batch: Batch) -> Explanation:
+        """What the model copied and looked at.
+
+        Args:
+            batch: With the summary to explain as its `target`.
+
+        Returns:
+            The share of each word that was copied, and each segment's attention over the words.
+        """
         encoding = self.encode(batch)
         copied = word_segment = None
         if self.config.summary and batch.target is not None:
@@ -99,19 +131,18 @@ class DIMS(nn.Module):
             word_segment = scores.masked_fill(padding, torch.finfo(scores.dtype).min).softmax(1)
         return Explanation(copied, word_segment)
 
-    def _embed(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
-        """The article's words, and the word before each target word. One lookup makes one gradient."""
-        ids, teaching = batch.source, self.config.summary and batch.target is not None
-        if teaching and batch.target is not None:
-            ids = torch.cat([ids, torch.full_like(ids[:, :1], BOS), batch.target[:, :-1]], 1)
-        unknown = ids >= self.config.vocab_size
-        if self.training and self.config.word_dropout:
-            unknown |= torch.rand(ids.shape, device=ids.device) < self.config.word_dropout
-        embedded = self.dropout(self.embedding(ids.masked_fill(unknown, UNK)))
-        if not teaching:
-            return embedded, None
-        source, previous = embedded.split([batch.source.shape[1], ids.shape[1] - batch.source.shape[1]], 1)
-        return source, previous.contiguous()
+    def _embed(self, batch: Batch) -> Embedded:
+        return embed(
+            self.embedding,
+            source=batch.source,
+            source_length=batch.source_length,
+            target=batch.target if self.config.summary else None,
+            bos=BOS,
+            unknown=UNK,
+            with_mean=self.config.chooses_cover and self.config.frame_matching,
+            word_dropout=self.config.word_dropout if self.training else 0.0,
+            dropout=self.config.dropout if self.training else 0.0,
+        )
 
     def _encode_video(self, features: Tensor, frame_count: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Frames [B, G, segment_length, 2H], segments [B, G, 2H], and how many segments each video has."""
@@ -123,4 +154,5 @@ class DIMS(nn.Module):
         starts = torch.arange(0, features.shape[1], size, device=features.device)
         lengths = frame_count[:, None] - starts  # the LSTM takes anything past its ends as the end
         _, (last, _) = self.segment_encoder(frames.flatten(0, 1), lengths.flatten())  # eq. 4
-        return frames, last.transpose(0, 1).reshape(*lengths.shape, -1), (lengths > 0).sum(1)
+        segments = last.transpose(0, 1).reshape(*lengths.shape, -1)
+        return frames, segments, torch.searchsorted(starts, frame_count.contiguous())

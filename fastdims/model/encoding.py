@@ -8,7 +8,7 @@ from torch import Tensor
 class Encoding(NamedTuple):
     """A field is None where the batch, or an ablation, leaves it out."""
 
-    embedded: Tensor  # e(x_t) [B, S, E]
+    mean_word: Tensor | None  # the mean of e(x_t) [B, E]
     previous: Tensor | None  # e(y_{t-1}) [B, T, E]
     words: Tensor  # h^x_t [B, S, 2H]
     article: Tensor  # h^x_{T_d} [B, 2H]

@@ -1,6 +1,6 @@
 """One training step: forward, backward, clipping and update, as a single CUDA graph on a GPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, distributed, nn
@@ -19,6 +19,17 @@ class TrainingStep:
 
     In a process group, every process must call it equally often, and all make the update of their joined
     batch.
+
+    Args:
+        model: Such as `DIMS`. It is moved to the device and the type.
+        settings: The optimizer and its rates.
+        device: On a GPU, each shape of batch becomes one CUDA graph.
+        dtype: Of the model's weights; the device's fastest by default. The optimizer keeps them in fp32.
+
+    Example:
+        >>> step = TrainingStep(DIMS(DIMSConfig(vocab_size=100, frame_feature_size=0)), OptimizerSettings())
+        >>> source = torch.randint(4, 100, (2, 9))
+        >>> loss = step(Batch(source, source_length=torch.tensor([9, 5]), target=source[:, :3]))
     """
 
     def __init__(
@@ -50,33 +61,40 @@ class TrainingStep:
         self._run = runner(self.device, "the training step's graph", case, state=changed)
 
     def __call__(self, batch: Batch) -> Tensor:
-        """The mean loss of a row, on the device: reading it waits for the step."""
+        """Updates the model once.
+
+        Args:
+            batch: On any device.
+
+        Returns:
+            The mean loss of a row, on the device: reading it waits for the step.
+        """
         (result,) = self._run(self._step, batch)
         if not self._shared:
             return result.clone()
         # Outside the graph: NCCL needs all processes to replay or none, and each meets its own shapes.
         for sums in (result, self.optimizer.gradient):
             distributed.all_reduce(sums)
-        total, rows = result[0], result[1].clamp(min=1)
+        total, rows = result.unbind()
+        rows = rows.clamp(min=1)
         self.optimizer.gradient /= rows
         self.optimizer.apply()
         return total / rows
 
     def _step(self, batch: Batch) -> Iterator[Tensor]:
         """Alone, the whole step and its loss. In a group, this process's gradient, total loss and rows."""
-        total, rows = self.model(batch).total, batch.source_length.count_nonzero()
-        loss, weights = total if self._shared else total / rows.clamp(min=1), list(self._trained.values())
-        gradients = (
-            torch.autograd.grad(loss, weights, allow_unused=True)
-            if loss.requires_grad
-            else [None] * len(weights)
-        )
+        total, rows = self.model(batch).total, batch.source_length.clamp(max=1).sum()
+        weights = list(self._trained.values())
+        divisor = torch.ones_like(rows) if self._shared else rows.clamp(min=1)
+        gradients: Sequence[Tensor | None] = [None] * len(weights)
+        if total.requires_grad:
+            gradients = torch.autograd.grad(total, weights, divisor.reciprocal(), allow_unused=True)
         if self._shared:
             self.optimizer.gather(gradients)
             yield torch.stack([total.detach(), rows.to(total.dtype)])
         else:
             self.optimizer.step(gradients)
-            yield loss.detach()
+            yield total.detach() / divisor
 
     @torch.no_grad()
     def loss(self, batch: Batch) -> Losses:
