@@ -14,8 +14,18 @@ from fastdims.ops.pointer.topk import pointer_generator_topk
 class PointerGenerator(nn.Module):
     """The projection onto the vocabulary, with `nn.Linear`'s keys, mixed with copying from the source.
 
-    Each method takes hidden [B, T, D], gate_logit [B, T], attention [B, T, S] and source_ids [B, S].
     Train with `loss` and search with `topk`: neither builds the dense distribution that `forward` returns.
+
+    Args:
+        hidden_size: D.
+        vocab_size: V.
+        bias: Whether the projection has one.
+
+    Example:
+        >>> pointer, ids = PointerGenerator(16, 100), torch.randint(100, (2, 9))
+        >>> hidden, gate_logit, attention = torch.randn(2, 4, 16), torch.randn(2, 4), torch.rand(2, 4, 9) / 9
+        >>> loss = pointer.loss(hidden, gate_logit, attention, ids, target=ids[:, :4])
+        >>> log_probabilities, words = pointer.topk(hidden, gate_logit, attention, ids, k=5)
     """
 
     def __init__(self, hidden_size: int, vocab_size: int, bias: bool = True) -> None:
@@ -27,6 +37,18 @@ class PointerGenerator(nn.Module):
     def forward(
         self, hidden: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, extended_size: int
     ) -> Tensor:
+        """The dense distribution.
+
+        Args:
+            hidden: [B, T, D].
+            gate_logit: [B, T]. Its sigmoid is the probability of generating.
+            attention: [B, T, S], zero on padding.
+            source_ids: [B, S]. Ids from V up are words that only the source has.
+            extended_size: V and the most source-only words of a row.
+
+        Returns:
+            Log-probabilities [B, T, extended_size].
+        """
         check_pointer_arguments(hidden, self.weight, self.bias, gate_logit, attention, source_ids)
         logits = F.linear(hidden, self.weight, self.bias)
         return copy_distribution(logits, gate_logit, attention, source_ids, extended_size)
@@ -40,8 +62,22 @@ class PointerGenerator(nn.Module):
         target: Tensor,
         **options: Any,
     ) -> Tensor:
-        inputs = (hidden, self.weight, self.bias, gate_logit, attention, source_ids)
-        return pointer_generator_loss(*inputs, target, **options)
+        """The negative log-likelihood of `target`.
+
+        Args:
+            hidden: [B, T, D].
+            gate_logit: [B, T]. Its sigmoid is the probability of generating.
+            attention: [B, T, S], zero on padding.
+            source_ids: [B, S]. Ids from V up are words that only the source has.
+            target: [B, T], in the same ids.
+            **options: `ignore_index`, `reduction` and `label_smoothing`, as for `pointer_generator_loss`.
+
+        Returns:
+            A scalar, or [B, T] with `reduction="none"`.
+        """
+        return pointer_generator_loss(
+            hidden, self.weight, self.bias, gate_logit, attention, source_ids, target, **options
+        )
 
     def topk(
         self,
@@ -53,8 +89,22 @@ class PointerGenerator(nn.Module):
         *,
         banned: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        inputs = (hidden, self.weight, self.bias, gate_logit, attention, source_ids)
-        return pointer_generator_topk(*inputs, k, banned=banned)
+        """The most probable words, exactly, with no gradient. In a search, T is the beams.
+
+        Args:
+            hidden: [B, T, D].
+            gate_logit: [B, T]. Its sigmoid is the probability of generating.
+            attention: [B, T, S], zero on padding.
+            source_ids: [B, S]. Ids from V up are words that only the source has.
+            k: How many.
+            banned: [B, T, N], words that may not be chosen, padded with -1; or None.
+
+        Returns:
+            Their log-probabilities and their ids, each [B, T, k], best first.
+        """
+        return pointer_generator_topk(
+            hidden, self.weight, self.bias, gate_logit, attention, source_ids, k, banned=banned
+        )
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[1]}, {self.weight.shape[0]}"

@@ -2,19 +2,26 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op
+from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient
 from fastdims.ops.linear import bmm, linear
 from fastdims.ops.masks import length_mask
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
 Normalize = Literal["softmax", "none"]
+
+
+class _Side(NamedTuple):
+    states: Tensor
+    weight: Tensor
+    bias: Tensor
+    lengths: Tensor | None
 
 
 def co_attention(
@@ -29,12 +36,28 @@ def co_attention(
     *,
     normalize: Normalize = "softmax",
 ) -> tuple[Tensor, Tensor]:
-    """`(E @ video, E^T @ text)` for the scores `E = linear(text) @ linear(video)^T`, zero on padding.
-
-    With "softmax", each product takes the softmax of `E / sqrt(D)` over the side that it sums.
-    text is [B, S, D], video [B, G, D], the weights [D, D], the biases [D] and the lengths [B].
+    """`(E @ video, E^T @ text)` for the scores `E = linear(text) @ linear(video)^T`.
 
     Only the shorter side is projected, twice: `(W x + b) . p = x . (W^T p) + b . p`.
+
+    Args:
+        text: [B, S, D].
+        video: [B, G, D].
+        text_weight: [D, D].
+        text_bias: [D].
+        video_weight: [D, D].
+        video_bias: [D].
+        text_lengths: [B], or None for whole rows.
+        video_lengths: [B], or None.
+        normalize: With "softmax", each product takes the softmax of `E / sqrt(D)` over the side that it
+            sums. "none" is the paper's form.
+
+    Returns:
+        What each word reads of the video [B, S, D], and each segment of the text [B, G, D]. Zero on padding.
+
+    Example:
+        >>> text, video, layer = torch.randn(2, 9, 16), torch.randn(2, 3, 16), torch.nn.Linear(16, 16)
+        >>> words, segments = co_attention(text, video, layer.weight, layer.bias, layer.weight, layer.bias)
     """
     arguments = Arguments()
     arguments.floating("text", text, "B S D")
@@ -47,11 +70,16 @@ def co_attention(
     arguments.integer("video_lengths", video_lengths, "B")
     check_normalize(normalize)
 
-    text_side = (*autocast_inputs(text, text_weight, text_bias), text_lengths)
-    video_side = (*autocast_inputs(video, video_weight, video_bias), video_lengths)
+    text, text_weight, text_bias, video, video_weight, video_bias = autocast_inputs(
+        text, text_weight, text_bias, video, video_weight, video_bias
+    )
+    text_side = _Side(text, text_weight, text_bias, text_lengths)
+    video_side = _Side(video, video_weight, video_bias, video_lengths)
     if text.shape[1] >= video.shape[1]:
-        return _long_and_short(*text_side, *video_side, normalize == "softmax")
-    return _long_and_short(*video_side, *text_side, normalize == "softmax")[::-1]
+        words, segments = _long_and_short(long=text_side, short=video_side, softmax=normalize == "softmax")
+    else:
+        segments, words = _long_and_short(long=video_side, short=text_side, softmax=normalize == "softmax")
+    return words, segments
 
 
 def check_normalize(normalize: str) -> None:
@@ -59,25 +87,34 @@ def check_normalize(normalize: str) -> None:
         raise ValueError(f"normalize must be 'softmax' or 'none', not {normalize!r}")
 
 
-def _long_and_short(*sides_and_softmax: Any) -> tuple[Tensor, Tensor]:
-    long, long_weight, long_bias, long_lengths = sides_and_softmax[:4]
-    short, short_weight, short_bias, short_lengths, softmax = sides_and_softmax[4:]
-    (_, many, size), few = long.shape, short.shape[1]
+def _long_and_short(long: _Side, short: _Side, softmax: bool) -> tuple[Tensor, Tensor]:
+    (_, many, size), few = long.states.shape, short.states.shape[1]
     associative = not softmax and 3 * many * few > 2 * (many + few) * size
     # The kernels compute a score once for every 256 columns. Where that is dear and the scores
     # are no larger than the input, library products do better.
     wide = size > 256 and 64 < few <= size
-    widths, counts = {"width": size, "softmax": softmax}, {"long": many, "short": few}
-    if short.numel() and not (associative or wide) and _KERNEL.runs(long, widths, counts):
-        long_output, short_output, *_ = _co_attention(*sides_and_softmax)
-        return long_output, short_output
+    ragged = {"long_ragged": long.lengths is not None, "short_ragged": short.lengths is not None}
+    widths, counts = {"width": size, "softmax": softmax} | ragged, {"long": many, "short": few}
+    if not short.states.numel() or associative or wide or not _KERNEL.runs(long.states, widths, counts):
+        return _in_pytorch(long, short, softmax, associative)
+    long_output, short_output, *_ = _co_attention(
+        long=long.states, long_weight=long.weight, long_bias=long.bias, long_lengths=long.lengths,
+        short=short.states, short_weight=short.weight, short_bias=short.bias, short_lengths=short.lengths,
+        softmax=softmax,
+    )  # fmt: skip
+    return long_output, short_output
 
-    projected = linear(short.flatten(0, 1), short_weight, short_bias)
+
+def _in_pytorch(
+    long_side: _Side, short_side: _Side, softmax: bool, associative: bool
+) -> tuple[Tensor, Tensor]:
+    long, short = long_side.states, short_side.states
+    projected = linear(short.flatten(0, 1), short_side.weight, short_side.bias)
     if softmax:
-        projected = projected * size**-0.5
-    keys = linear(projected, long_weight.T).view(short.shape)
-    offset = (projected @ long_bias).view(*short.shape[:2], 1)
-    long_mask, short_mask = _mask(long, long_lengths), _mask(short, short_lengths)
+        projected = projected * long.shape[2] ** -0.5
+    keys = linear(projected, long_side.weight.T).view(short.shape)
+    offset = (projected @ long_side.bias).view(*short.shape[:2], 1)
+    long_mask, short_mask = _mask(long, long_side.lengths), _mask(short, short_side.lengths)
     if associative:
         return _without_scores(long * long_mask, short, keys * short_mask, offset * short_mask, long_mask)
 
@@ -111,63 +148,93 @@ def _without_scores(
     )
 
 
-def _results_like(long: Tensor, *others: Any) -> list[Tensor]:
-    from fastdims_kernels import co_attention as kernels
+class _Results(NamedTuple):
+    """Both outputs, then what the gradient needs."""
 
-    short = others[3]
+    long_output: Tensor
+    short_output: Tensor
+    long_lse: Tensor
+    short_lse: Tensor
+    projected: Tensor
+    keys: Tensor
+    offset: Tensor
+
+
+def _allocate_forward(long: Tensor, short: Tensor) -> _Results:
     rows, size = short.shape[0] * short.shape[1], short.shape[2]
-    return kernels.new_results(long, short) + [short.new_empty(rows, width) for width in (size, size, 1)]
+    return _Results(
+        long_output=long.new_empty(long.shape),
+        short_output=short.new_empty(short.shape),
+        long_lse=long.new_empty(long.shape[:2], dtype=torch.float32),
+        short_lse=short.new_empty(short.shape[:2], dtype=torch.float32),
+        projected=short.new_empty(rows, size),
+        keys=short.new_empty(rows, size),
+        offset=short.new_empty(rows, 1),
+    )
 
 
-@custom_op(_results_like)
+@custom_op(_allocate_forward)
 def _co_attention(
     long: Tensor, long_weight: Tensor, long_bias: Tensor, long_lengths: Tensor | None,
     short: Tensor, short_weight: Tensor, short_bias: Tensor, short_lengths: Tensor | None, softmax: bool,
-) -> list[Tensor]:  # fmt: skip
-    """Both outputs, then what else the backward pass needs."""
-    from fastdims_kernels import co_attention as kernels
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    from fastdims_kernels.co_attention import Side, forward
 
-    short_side = (short, short_weight, short_bias, short_lengths)
-    return kernels.forward(long, long_weight, long_bias, long_lengths, *short_side, softmax)
-
-
-def _gradients_like(d_long_output: Tensor, d_short_output: Tensor, *_: Any) -> list[Tensor]:
-    size = d_long_output.shape[2]
-    sides = (d_long_output, d_short_output)
-    return [side.new_empty(shape) for side in sides for shape in (side.shape, (size, size), (size,))]
+    results = _allocate_forward(long, short)
+    projections = forward(
+        long=Side(long, long_weight, long_bias, long_lengths, results.long_output, results.long_lse),
+        short=Side(short, short_weight, short_bias, short_lengths, results.short_output, results.short_lse),
+        softmax=softmax,
+    )
+    return results._replace(**projections._asdict())
 
 
-@custom_op(_gradients_like)
+def _allocate_backward(long: Tensor, short: Tensor) -> tuple[Tensor, ...]:
+    size = long.shape[2]
+    return tuple(
+        side.new_empty(shape) for side in (long, short) for shape in (side.shape, (size, size), (size,))
+    )
+
+
+@custom_op(_allocate_backward)
 def _co_attention_backward(
-    d_long_output: Tensor, d_short_output: Tensor,
     long: Tensor, long_weight: Tensor, long_bias: Tensor, long_lengths: Tensor | None,
-    short: Tensor, short_weight: Tensor, short_lengths: Tensor | None, results: list[Tensor], softmax: bool,
-) -> list[Tensor]:  # fmt: skip
-    from fastdims_kernels import co_attention as kernels
+    short: Tensor, short_weight: Tensor, short_bias: Tensor, short_lengths: Tensor | None, softmax: bool,
+    long_output: Tensor, short_output: Tensor, long_lse: Tensor, short_lse: Tensor,
+    projected: Tensor, keys: Tensor, offset: Tensor,
+    d_long_output: Tensor | None, d_short_output: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    from fastdims_kernels.co_attention import Projections, Side, backward
 
-    sides = (long, long_weight, long_bias, long_lengths, short, short_weight, short_lengths)
-    return kernels.backward(d_long_output, d_short_output, *sides, results, softmax)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *tensors, _, short_lengths, ctx.softmax = inputs
-    ctx.save_for_backward(*tensors, short_lengths, *output)
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, upstream: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    inputs, results = saved[:7], list(saved[7:])
-    d_outputs = [torch.zeros_like(results[i]) if upstream[i] is None else upstream[i] for i in range(2)]
-    gradients = _co_attention_backward(*d_outputs, *inputs, results, ctx.softmax)  # type: ignore[call-arg, arg-type]
-    return *gradients[:3], None, *gradients[3:], None, None
+    d_long, d_short = backward(
+        long=Side(long, long_weight, long_bias, long_lengths, long_output, long_lse),
+        short=Side(short, short_weight, short_bias, short_lengths, short_output, short_lse),
+        projections=Projections(projected=projected, keys=keys, offset=offset),
+        d_long_output=torch.zeros_like(long_output) if d_long_output is None else d_long_output,
+        d_short_output=torch.zeros_like(short_output) if d_short_output is None else d_short_output,
+        softmax=softmax,
+    )
+    return d_long.states, d_long.weight, d_long.bias, d_short.states, d_short.weight, d_short.bias
 
 
-torch.library.register_autograd(_co_attention, _backward, setup_context=_save)  # type: ignore[arg-type]
+register_gradient(
+    _co_attention,
+    _co_attention_backward,
+    outputs=_Results._fields,
+    gradients=("long", "long_weight", "long_bias", "short", "short_weight", "short_bias"),
+)
 
 
-def _trial(draw: Draw, *, width: int, softmax: bool, long: int = 64, short: int = 2) -> Callable[[], Any]:
+def _trial(
+    draw: Draw,
+    *,
+    width: int,
+    softmax: bool,
+    long_ragged: bool = True,
+    short_ragged: bool = True,
+    long: int = 64,
+    short: int = 2,
+) -> Callable[[], Any]:
     # Just above half of a power of two, the tiles are the same, ragged, and within the kernel's range.
     rows, words, segments = 2, long // 2 + 1, short // 2 + 1
     return partial(
@@ -178,8 +245,8 @@ def _trial(draw: Draw, *, width: int, softmax: bool, long: int = 64, short: int 
         text_bias=draw.normal(width, scale=0.3),
         video_weight=draw.weight(width, width),
         video_bias=draw.normal(width, scale=0.3),
-        text_lengths=draw.lengths(rows, words),
-        video_lengths=draw.lengths(rows, segments),
+        text_lengths=draw.lengths(rows, words) if long_ragged else None,
+        video_lengths=draw.lengths(rows, segments) if short_ragged else None,
         normalize="softmax" if softmax else "none",
     )
 

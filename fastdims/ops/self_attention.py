@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, register_gradient
 from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
 from fastdims.ops.trial import Draw
@@ -17,10 +17,23 @@ from fastdims.ops.trust import Kernel
 
 _LARGEST_KERNEL_HEAD = 128
 _FEW_SEGMENTS = 4
+_MOST_FUSED_ROWS = 2048  # up to which the kernels hold the linear layers too
 
 
 class LayerWeights(NamedTuple):
-    """One post-LN Transformer layer, in the order of `torch.nn.TransformerEncoderLayer.parameters()`."""
+    """One post-LN Transformer layer, in the order of `torch.nn.TransformerEncoderLayer.parameters()`.
+
+    Args:
+        qkv_weight: [3D, D], with `qkv_bias` [3D]: the packed queries, keys and values.
+        output_weight: [D, D], with `output_bias` [D]: the projection after the attention.
+        expand_weight: [F, D], with `expand_bias` [F]: the feed-forward layer before the ReLU.
+        reduce_weight: [D, F], with `reduce_bias` [D]: the one after it.
+        norm1_weight: [D], with `norm1_bias` [D]: the LayerNorm after the attention.
+        norm2_weight: [D], with `norm2_bias` [D]: the LayerNorm after the feed-forward layers.
+
+    Example:
+        >>> weights = LayerWeights(*torch.nn.TransformerEncoderLayer(16, 2, 32).parameters())
+    """
 
     qkv_weight: Tensor
     qkv_bias: Tensor
@@ -36,7 +49,11 @@ class LayerWeights(NamedTuple):
     norm2_bias: Tensor
 
 
-_LAYER_DIMS = ("3D D", "3D", "D D", "D", "F D", "F", "D F", "D", "D", "D", "D", "D")
+_LAYER_DIMS = {
+    "qkv_weight": "3D D", "qkv_bias": "3D", "output_weight": "D D", "output_bias": "D",
+    "expand_weight": "F D", "expand_bias": "F", "reduce_weight": "D F", "reduce_bias": "D",
+    "norm1_weight": "D", "norm1_bias": "D", "norm2_weight": "D", "norm2_bias": "D",
+}  # fmt: skip
 
 
 def conditional_self_attention(
@@ -48,10 +65,26 @@ def conditional_self_attention(
     gate_bias: Tensor,
     heads: int,
 ) -> Tensor:
-    """`layers(x) * sigmoid(linear(x * condition))`, zero on padding.
+    """`layers(x) * sigmoid(linear(x * condition))`.
 
     A layer is `y = norm1(x + attention(x))`, then `norm2(y + reduce(relu(expand(y))))`.
-    x is [B, G, D], condition [B, D], lengths [B], gate_weight [1, D] and gate_bias [1].
+
+    Args:
+        x: [B, G, D].
+        condition: [B, D].
+        lengths: [B], or None for whole rows.
+        layers: At least one.
+        gate_weight: [1, D].
+        gate_bias: [1].
+        heads: Must divide D.
+
+    Returns:
+        [B, G, D], zero on padding.
+
+    Example:
+        >>> layers = [LayerWeights(*torch.nn.TransformerEncoderLayer(16, 2, 32).parameters())]
+        >>> x, condition, gate = torch.randn(2, 3, 16), torch.randn(2, 16), torch.nn.Linear(16, 1)
+        >>> gated = conditional_self_attention(x, condition, None, layers, gate.weight, gate.bias, heads=2)
     """
     arguments = Arguments()
     arguments.floating("x", x, "B G D")
@@ -65,13 +98,13 @@ def conditional_self_attention(
     for layer in layers:
         if not _plainly_fits(layer, x):  # a tenth of the time of the checks that can name a fault
             arguments.sizes.pop("F", None)
-            for name, weight, dims in zip(LayerWeights._fields, layer, _LAYER_DIMS, strict=True):
-                arguments.floating(name, weight, dims)
+            for name, dims in _LAYER_DIMS.items():
+                arguments.floating(name, getattr(layer, name), dims)
     if heads < 1 or x.shape[2] % heads:
         raise ValueError(f"heads must divide the size {x.shape[2]}, and {heads} does not")
 
     x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
-        x, condition, gate_weight, gate_bias, *(weight for layer in layers for weight in layer)
+        x, condition, gate_weight, gate_bias, *_flat(layers)
     )
     widths = {
         "width": x.shape[2],
@@ -79,10 +112,14 @@ def conditional_self_attention(
         "heads": heads,
         "layers": len(layers),
         "ragged": lengths is not None,
+        "many_rows": bool(x.shape[0] * x.shape[1] > _MOST_FUSED_ROWS),
     }
     fits_on_chip = x.shape[2] // heads <= _LARGEST_KERNEL_HEAD
     if x.numel() and fits_on_chip and _KERNEL.runs(x, widths, counts={"segments": x.shape[1]}):
-        return _conditional_self_attention(x, condition, lengths, gate_weight, gate_bias, weights, heads)[-1]
+        output, _, _ = _conditional_self_attention(
+            x, condition, lengths, gate_weight, gate_bias, weights, heads
+        )
+        return output
     return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
 
 
@@ -90,14 +127,19 @@ def _plainly_fits(layer: LayerWeights, x: Tensor) -> bool:
     dtype, device, size = x.dtype, x.device, x.shape[2]
     if not all(isinstance(w, Tensor) and w.dtype == dtype and w.device == device for w in layer):
         return False
-    inner = layer[5].numel()
+    inner = layer.expand_bias.numel()
     shapes = [(3 * size, size), (3 * size,), (size, size), (size,), (inner, size), (inner,), (size, inner)]
     return [weight.shape for weight in layer] == shapes + [(size,)] * 5
 
 
-def _by_layer(weights: Sequence[Tensor]) -> list[LayerWeights]:
-    count = len(LayerWeights._fields)
-    return [LayerWeights(*weights[start : start + count]) for start in range(0, len(weights), count)]
+def _by_layer(tensors: Sequence[Tensor], bundle: Any = LayerWeights) -> list[Any]:
+    """A custom op takes and gives flat lists. This makes one named tuple of each layer's part."""
+    count = len(bundle._fields)
+    return [bundle._make(tensors[start : start + count]) for start in range(0, len(tensors), count)]
+
+
+def _flat(layers: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    return [tensor for layer in layers for tensor in layer]
 
 
 def _in_pytorch(
@@ -142,13 +184,14 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -
     return F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2)
 
 
-def _results_like(x: Tensor, *others: Any) -> list[Tensor]:
-    from fastdims_kernels import self_attention as kernels
+def _allocate_forward(x: Tensor, weights: list[Tensor], heads: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+    from fastdims_kernels.self_attention import new_kept
 
-    return kernels.new_results(x, *others[-2:])
+    opening = x.new_empty(x.shape[0] * x.shape[1], dtype=torch.float32)
+    return x.new_empty(x.shape), opening, _flat(new_kept(x, _by_layer(weights), heads))
 
 
-@custom_op(_results_like)
+@custom_op(_allocate_forward)
 def _conditional_self_attention(
     x: Tensor,
     condition: Tensor,
@@ -157,22 +200,33 @@ def _conditional_self_attention(
     gate_bias: Tensor,
     weights: list[Tensor],
     heads: int,
-) -> list[Tensor]:
-    """What the backward pass needs, and last the output."""
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """The output and, for the gradient, the gate's opening and what the layers keep."""
     from fastdims_kernels import self_attention as kernels
 
-    return kernels.forward(x, condition, lengths, gate_weight, gate_bias, weights, heads)
+    output, opening, kept = _allocate_forward(x, weights, heads)
+    kernels.forward(
+        x=x,
+        condition=condition,
+        lengths=lengths,
+        gate_weight=gate_weight,
+        gate_bias=gate_bias,
+        layers=_by_layer(weights),
+        output=output,
+        opening=opening,
+        all_kept=_by_layer(kept, kernels.Kept),
+    )
+    return output, opening, kept
 
 
-def _gradients_like(_: Tensor, x: Tensor, condition: Tensor, *others: Any) -> list[Tensor]:
-    _, gate_weight, gate_bias, weights, _ = others
-    shapes = [tensor.shape for tensor in (x, condition, gate_weight, gate_bias)]
-    for layer in _by_layer(weights):
-        shapes += [*(weight.shape for weight in layer[:8]), torch.Size((4, x.shape[2]))]
-    return [x.new_empty(shape) for shape in shapes]
+def _allocate_backward(
+    x: Tensor, condition: Tensor, gate_weight: Tensor, gate_bias: Tensor, weights: list[Tensor]
+) -> tuple[Any, ...]:
+    d_weights = [x.new_empty(weight.shape) for weight in weights]
+    return *(x.new_empty(tensor.shape) for tensor in (x, condition, gate_weight, gate_bias)), d_weights
 
 
-@custom_op(_gradients_like)
+@custom_op(_allocate_backward)
 def _conditional_self_attention_backward(
     d_output: Tensor,
     x: Tensor,
@@ -181,38 +235,43 @@ def _conditional_self_attention_backward(
     gate_weight: Tensor,
     gate_bias: Tensor,
     weights: list[Tensor],
-    results: list[Tensor],
-) -> list[Tensor]:
+    opening: Tensor,
+    kept: list[Tensor],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, list[Tensor]]:
     from fastdims_kernels import self_attention as kernels
 
-    return kernels.backward(d_output, x, condition, lengths, gate_weight, gate_bias, weights, results)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *tensors, weights, _ = inputs
-    ctx.weight_count = len(weights)
-    # The backward pass never reads the output, which the caller may therefore change in place.
-    ctx.save_for_backward(*tensors, *weights, *output[:-1])
-    ctx.mark_non_differentiable(*output[:-1])
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, upstream: list[Tensor]) -> tuple[Any, ...]:
-    (x, condition, lengths, gate_weight, gate_bias, *rest), count = ctx.saved_tensors, ctx.weight_count
-    d_x, d_condition, d_gate_weight, d_gate_bias, *stacked = _conditional_self_attention_backward(
-        upstream[-1], x, condition, lengths, gate_weight, gate_bias, rest[:count], rest[count:]
+    gradients = kernels.backward(
+        d_output=d_output,
+        x=x,
+        condition=condition,
+        lengths=lengths,
+        gate_weight=gate_weight,
+        gate_bias=gate_bias,
+        layers=_by_layer(weights),
+        opening=opening,
+        all_kept=_by_layer(kept, kernels.Kept),
     )
-    d_weights = []
-    for start in range(0, len(stacked), 9):
-        d_weights += [*stacked[start : start + 8], *stacked[start + 8].unbind()]
-    return d_x, d_condition, None, d_gate_weight, d_gate_bias, d_weights, None
+    return gradients._replace(layers=_flat(gradients.layers))
 
 
-torch.library.register_autograd(_conditional_self_attention, _backward, setup_context=_save)  # type: ignore[arg-type]
+register_gradient(
+    _conditional_self_attention,
+    _conditional_self_attention_backward,
+    outputs=("output", "opening", "kept"),
+    gradients=("x", "condition", "gate_weight", "gate_bias", "weights"),
+)
 
 
 def _trial(
-    draw: Draw, *, width: int, inner: int, heads: int, layers: int, ragged: bool, segments: int = 2
+    draw: Draw,
+    *,
+    width: int,
+    inner: int,
+    heads: int,
+    layers: int,
+    ragged: bool,
+    many_rows: bool = False,
+    segments: int = 2,
 ) -> Callable[[], Any]:
     def layer() -> LayerWeights:
         # Far from zero, so that rounding switches few ReLUs.
@@ -232,7 +291,7 @@ def _trial(
             norm2_bias=draw.normal(width, scale=0.3),
         )
 
-    rows = 4
+    rows = _MOST_FUSED_ROWS // segments + 1 if many_rows else min(4, max(1, _MOST_FUSED_ROWS // segments))
     return partial(
         conditional_self_attention,
         x=draw.normal(rows, segments, width),

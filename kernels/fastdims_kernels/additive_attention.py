@@ -53,9 +53,11 @@ def backward(terms: "Terms", d_scores: Tensor) -> "Terms":
     vector_sum = Product(vector_parts.T, sums=d.vector.dtype)
     if d.coverage is None:
         [of_vector] = products(vector_sum)
-        return d._replace(vector=of_vector)
+        return d._replace(vector=of_vector.sums)
     of_vector, of_coverage, of_weight = products(vector_sum, *sums)
-    return d._replace(vector=of_vector, coverage=of_coverage.view_as(d.coverage), coverage_weight=of_weight)
+    return d._replace(
+        vector=of_vector.sums, coverage=of_coverage.sums.view_as(d.coverage), coverage_weight=of_weight.sums
+    )
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from tests.kernels.cases_model import tf32
 from tests.ops.attention_cases import additive_attention, co_attention, self_attention
 
 PAPER = {architecture: ["additive"] for architecture in (80, 89, 90)}
-OTHERS = {89: ["wide_fp32"], 90: ["long_fp16", "single_places"]}
+OTHERS = {89: ["wide_fp32"], 90: ["long_fp16", "single_positions"]}
 
 
 def run(case):
@@ -29,7 +29,7 @@ def long_fp16():
     run(co_attention("cpu", torch.float16, "softmax", 1000, 200, 256))
 
 
-def single_places():
+def single_positions():
     """Triton turns an argument of 1, like one of None, into a constant."""
     run(self_attention("cpu", torch.float32, 1, 64, heads=4, layers=1, lengths=None))
     run(co_attention("cpu", torch.bfloat16, "none", 1, 1, 64, (None, None)))

@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from importlib import import_module
 
 import triton
@@ -55,6 +56,7 @@ def compiled_by(case, architecture):
     return list(kernels.values())
 
 
+@cache
 def resources(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -62,13 +64,20 @@ def resources(kernel):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
         )
+        code = ""
+        if "wgmma.mma_async" in kernel.asm["ptx"]:
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", file.name]
+            code = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
     return {
         "kernel": kernel.name,
+        "hash": kernel.hash,
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "products": "tt.dot" in kernel.asm["ttir"],
         "tensor_cores": re.search(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"]) is not None,
+        # Where ptxas cannot prove it safe to overlap them, it waits after every one.
+        "serialised": code.count("WARPGROUP.DEPBAR") >= code.count("HGMMA") > 1,
     }
 
 

@@ -9,7 +9,10 @@ pytest.importorskip("triton")
 
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
-from fastdims_kernels import add_norm, additive_attention, co_attention, multi_head, self_attention
+from fastdims.ops import use_backend
+from fastdims.ops.additive_attention import Terms
+from fastdims_kernels import add_norm, additive_attention, co_attention, multi_head
+from fastdims_kernels.products import Result
 from tests.ops import attention_cases
 
 interpreted = pytest.mark.skipif(torch.cuda.is_available(), reason="watches the interpreter")
@@ -22,58 +25,72 @@ def test_launches_at_the_papers_sizes(monkeypatch):
 
     class Library(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.namespace == "fastdims":  # count what it does inside
+                with self:
+                    return op.redispatch(
+                        torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs or {}
+                    )
             if not op.is_view and "empty" not in op.name():
                 launches.append(op)
             return op(*args, **kwargs or {})
 
     case = attention_cases.self_attention("cpu", torch.bfloat16, 2, 256, 8, lengths=[2] * 16)
-    *weights, gate_weight, gate_bias = (weight.detach() for weight in case.module.parameters())
-    inputs = (*case.inputs.values(), gate_weight, gate_bias, weights)
-    with Library():
-        *kept, output = self_attention.forward(*inputs, 8)
-        self_attention.backward(output, *inputs, kept)
+    upstream = torch.ones_like(case.inputs["x"])
+    with use_backend("triton"), Library():
+        torch.autograd.grad(case.module(**case.inputs), case.module.parameters(), upstream)
     assert len(launches) == 17
 
+    case = attention_cases.co_attention("cpu", torch.bfloat16, "softmax", 100, 2, 256, (None, None))
+    upstream = [torch.ones_like(case.inputs[name]) for name in ("text", "video")]
     launches.clear()
-    text, linear = output.new_zeros(16, 100, 256), weights[2:4]
-    with Library():
-        results = co_attention.forward(text, *linear, None, output, *linear, None, True)
-        co_attention.backward(*results[:2], text, *linear, None, output, linear[0], None, results, True)
+    with use_backend("triton"), Library():
+        torch.autograd.grad(case.module(**case.inputs), case.module.parameters(), upstream)
     assert len(launches) == 6
 
 
 def multi_head_attention(new, batch):
     qkv, upstream = new(16, 3 * 64).flatten(0, 1), new(16, 64).flatten(0, 1)
-    output, log_sums = torch.empty_like(upstream), qkv.new_empty(batch, 1, 16, dtype=torch.float32)
-    multi_head.attend(qkv, None, output, log_sums)
-    return output[-16:], multi_head.attend_backward(upstream, qkv, None, output, log_sums)[-16:]
+    output, lse = torch.empty_like(upstream), qkv.new_empty(batch, 1, 16, dtype=torch.float32)
+    multi_head.attend(qkv=qkv, lengths=None, output=output, lse=lse)
+    d_qkv = multi_head.attend_backward(d_output=upstream, qkv=qkv, lengths=None, output=output, lse=lse)
+    return output[-16:], d_qkv[-16:]
 
 
 def residual_norm(new, batch):
     rows, vector = new(16, 64).flatten(0, 1), new(64)[-1]
-    weight, output = vector.diag(), torch.empty_like(rows)
+    linear, output = add_norm.Linear(vector.diag(), vector), torch.empty_like(rows)
     norm = add_norm.Norm(
         vector, vector, torch.empty_like(rows), rows.new_empty(len(rows), dtype=torch.float32)
     )
-    add_norm.add_norm(rows, (weight, vector), rows, norm, output)
-    gradients = add_norm.add_norm_backward(rows, norm, add_norm.new_norm_sums(rows, 1)[:, 0], weight)
-    return [result[-16:] for result in (output, *gradients)]
+    add_norm.add_norm(inputs=rows, linear=linear, residual=rows, norm=norm, output=output)
+    gradients = add_norm.add_norm_backward(upstream=rows, norm=norm, linear_weight=linear.weight)
+    return [result[-16:] for result in (output, gradients.d_residual, gradients.d_inputs)]
 
 
 def two_way_attention(new, batch):
-    long, short, bias = new(4096, 16), new(2, 16), new(16)[-1]
-    inputs = (long, bias.diag(), bias, torch.full((batch,), 9, device=long.device), short, bias.diag())
-    results = co_attention.forward(*inputs, bias, None, True)
-    gradients = co_attention.backward(long, short, *inputs, None, results, True)
-    return [result[-1, :9] for result in (*results[:2], gradients[0])]
+    def side(states, lengths):
+        lse = states.new_empty(states.shape[:2], dtype=torch.float32)
+        return co_attention.Side(states, bias.diag(), bias, lengths, torch.empty_like(states), lse)
+
+    bias = new(16)[-1]
+    long, short = side(new(4096, 16), torch.full((batch,), 9, device=bias.device)), side(new(2, 16), None)
+    shared = {"long": long, "short": short, "softmax": True}
+    d_long, _ = co_attention.backward(
+        projections=co_attention.forward(**shared),
+        d_long_output=long.states,
+        d_short_output=short.states,
+        **shared,
+    )
+    return [result[-1, :9] for result in (long.output, short.output, d_long.states)]
 
 
 def additive(new, batch):
-    inputs = (new(1, 128), new(512, 128), new(128)[-1])
-    attention = additive_attention.forward(*inputs, None, None, None)
-    return [
-        result[-1] for result in (attention, *additive_attention.backward(attention, *inputs, None, None)[:2])
-    ]
+    terms = Terms(
+        query=new(1, 128), keys=new(512, 128), vector=new(128)[-1], coverage=None, coverage_weight=None
+    )
+    attention = additive_attention.forward(terms, mask=None)
+    gradients = additive_attention.backward(terms, d_scores=attention)
+    return [result[-1] for result in (attention, gradients.query, gradients.keys)]
 
 
 @pytest.mark.parametrize(
@@ -105,11 +122,10 @@ def test_a_sample_past_two_billion_elements_equals_itself_alone(monkeypatch, dev
 def _products_of_last_rows(*jobs):
     results = []
     for left, right, _, sums in jobs:
-        if right is not None:
-            results.append(left.new_empty(len(left), right.shape[1]))
-            results[-1][-2:] = left[-2:, -16:].float() @ right[-16:].float()
-        if sums is not None:
-            results.append(left.new_empty(len(left), dtype=sums))
+        product = None if right is None else left.new_empty(len(left), right.shape[1])
+        if product is not None:
+            product[-2:] = left[-2:, -16:].float() @ right[-16:].float()
+        results.append(Result(product, None if sums is None else left.new_empty(len(left), dtype=sums)))
     return results
 
 

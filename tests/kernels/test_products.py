@@ -13,12 +13,13 @@ def test_products_and_sums(monkeypatch, device, dtype, largest_depth):
     monkeypatch.setattr(module, "_LARGEST_DEPTH", largest_depth)
     shapes = [(90, 70), (70, 67), (90, 67)]
     upstream, weight, inputs = (torch.randn(shape, device=device).to(dtype) for shape in shapes)
-    actual = products(
+    results = products(
         Product(upstream, weight, inputs),
         linear_gradients(upstream, inputs),
         Product(weight[::2], sums=torch.float32),
         Product(inputs, weight[0, :, None]),
     )
+    actual = [tensor for result in results for tensor in result if tensor is not None]
     upstream, weight, inputs = upstream.double(), weight.double(), inputs.double()
     expected = [upstream @ weight + inputs, upstream.T @ inputs, upstream.sum(0), weight[::2].sum(1)]
     assert [result.dtype for result in actual] == [dtype, dtype, dtype, torch.float32, dtype]
