@@ -57,11 +57,12 @@ register_gradient(
 
 def _trial(draw: Draw, *, hinge: bool = False, frames: int = 16) -> Callable[[], Any]:
     rows, frames = 70, frames // 2 + 1
-    logits, lengths = draw.normal(rows, frames), draw.lengths(rows, frames)
+    gain = 256  # makes the gradient as large as the loss, beside which it would pass for noise
+    logits, lengths = draw.normal(rows, frames, scale=1 / gain), draw.lengths(rows, frames)
     cover = draw.ids(rows, below=frames + 1).minimum(lengths) - 1
 
     def call() -> Tensor:
-        masked = logits.float().where(length_mask(lengths, frames), -torch.inf)
+        masked = (gain * logits.float()).where(length_mask(lengths, frames), -torch.inf)
         return cover_loss(masked, cover, margin=0.1 if hinge else None)
 
     return call
