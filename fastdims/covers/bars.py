@@ -4,6 +4,7 @@ Black at a picture's edge is a bar only if it is there through the video, and me
 straight line. A dark scene, a night sky or the ground around a small subject is none.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,12 +49,20 @@ def picture_box(cover: DecodedFrame, video: Callable[[], Sequence[DecodedFrame]]
     if all(lines[0] > _LOGO_SHARE and lines[-1] > _LOGO_SHARE for lines in own):
         return Box(0, 0, width, height)
     others = [_lit(frame) for frame in video() if frame.size == size]
-    top, bottom = _span(own.rows, [other.rows for other in others])
-    left, right = _span(own.columns, [other.columns for other in others])
-    spans = (bottom - top) / height, (right - left) / width
-    if max(spans) < 1 and min(spans) < _MIN_BOXED_SPAN:
-        return Box(0, 0, width, height)
-    return Box(left, top, right, bottom)
+    rows = np.stack([lit.rows for lit in (own, *others)])
+    columns = np.stack([lit.columns for lit in (own, *others)])
+    (top, bottom), (left, right) = _span(rows), _span(columns)
+    height_share, width_share = (bottom - top) / height, (right - left) / width
+    if height_share < 1 and width_share < 1:
+        is_picture = min(height_share, width_share) >= _MIN_BOXED_SPAN
+    else:  # a picture between two bars runs the whole other way, and a subject on black does not
+        is_picture = _reaches_both_ends(columns if height_share < 1 else rows)
+    return Box(left, top, right, bottom) if is_picture else Box(0, 0, width, height)
+
+
+def _reaches_both_ends(frames: np.ndarray) -> bool:
+    margin = math.ceil(_MAX_LONE_BAR * frames.shape[1])
+    return bool(frames[:, :margin].any() and frames[:, -margin:].any())
 
 
 def _lit(frame: DecodedFrame) -> _Lit:
@@ -65,9 +74,12 @@ def _lit(frame: DecodedFrame) -> _Lit:
     return _Lit(rows=by_row.mean(axis=1), columns=by_column.mean(axis=0))
 
 
-def _span(own: np.ndarray, others: list[np.ndarray]) -> tuple[int, int]:
-    """The first line of the picture along one axis, and the line after its last."""
-    frames = np.stack([own, *others])
+def _span(frames: np.ndarray) -> tuple[int, int]:
+    """The first line of the picture along one axis, and the line after its last.
+
+    `frames` is [N, lines]: the lit shares of the cover, and then of other frames.
+    """
+    own = frames[0]
     frames = frames[frames.max(axis=1) > 0] if frames.any() else frames
     for lit in (frames.max(axis=0), np.quantile(frames, _USUALLY, axis=0, method="higher")):
         if lit.max() < 0.5:

@@ -8,8 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastdims.covers.ranking import choose_covers as choose_covers
-
 if TYPE_CHECKING:
     from fastdims.video import Sampler, Timeline
 

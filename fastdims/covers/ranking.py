@@ -1,21 +1,19 @@
 """From scored candidates to covers that an editor would accept: sound and distinct."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from fastdims.covers.quality import Looks
+from fastdims.covers.quality import Looks
 
 _BLURRED = 0.6  # of the sharpness of the video's better frames
 # Distances that count as the same picture, relaxed until there are enough covers. Unrelated: about 0.6.
 _ALIKE = (0.4, 0.25, 0.12, 0.06, 0.02)
 
 
-def choose_covers(scores: Tensor | Sequence[float], looks: "Looks", count: int) -> list[int]:
+def choose_covers(scores: Tensor | Sequence[float], looks: Looks, count: int) -> list[int]:
     """Choose the best candidates that are sound and distinct.
 
     The score decides among sound frames that differ from those already chosen. Then come sound frames that
@@ -56,7 +54,7 @@ def choose_covers(scores: Tensor | Sequence[float], looks: "Looks", count: int) 
     return chosen
 
 
-def _least_blank(ranked: list[int], looks: "Looks") -> list[int]:
+def _least_blank(ranked: list[int], looks: Looks) -> list[int]:
     """One frame, from those with the most contrast: stars, a very dim scene or a subject at the edge."""
     pixels = looks.thumbnails.flatten(2)
     contrast = (pixels.amax(2) - pixels.amin(2)).amax(1)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import av
 import numpy as np
-from av.sidedata.sidedata import SideDataContainer, Type
+from av.sidedata.sidedata import Type
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc
+
+from fastdims.video.picture import side_data
 
 LEVELS = 4096
 GAMMA = 2.4  # BT.1886
@@ -51,8 +53,7 @@ def unreadable_colors(frame: av.VideoFrame, dolby_record: bytes | None) -> str |
         profile, compatibility = struct.unpack_from("2xB4xB", dolby_record)
         dolby_only = profile == 5 or (profile in (10, 20) and not compatibility)
     else:  # a raw stream, or a copy that lost the record: a compatible base layer would name its transfer
-        untagged = frame.color_trc == ColorTrc.UNSPECIFIED and frame.format.components[0].bits > 8
-        dolby_only = untagged and SideDataContainer(frame).get(Type.DOVI_METADATA) is not None
+        dolby_only = frame.color_trc == ColorTrc.UNSPECIFIED and bool(side_data(frame, Type.DOVI_METADATA))
     if dolby_only or frame.colorspace == _DOLBY_MATRIX:
         return (
             "it is Dolby Vision with no compatible base layer, whose colours cannot be read: "

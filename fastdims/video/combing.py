@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import av
 import numpy as np
+from av.filter import Graph
 
 from fastdims.video.picture import DecodedFrame
 
@@ -20,7 +21,7 @@ def without_combs(decoded: DecodedFrame) -> DecodedFrame:
     frame = decoded.frame
     if min(frame.height - 4, frame.width) < _BLOCK or not _is_combed(frame):
         return decoded
-    graph = av.filter.Graph()
+    graph = Graph()
     graph.threads = 1
     source = graph.add_buffer(
         width=frame.width, height=frame.height, format=frame.format, time_base=Fraction(1)
@@ -48,4 +49,4 @@ def _is_combed(frame: av.VideoFrame) -> bool:
     )
     if frame.interlaced_frame:
         return bool(shares.max() > _COMBED_IF_FLAGGED)
-    return np.count_nonzero(shares > _COMBED_IF_NOT_FLAGGED) >= _MIN_UNFLAGGED_BLOCKS
+    return int((shares > _COMBED_IF_NOT_FLAGGED).sum()) >= _MIN_UNFLAGGED_BLOCKS

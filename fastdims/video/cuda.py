@@ -94,24 +94,36 @@ def nvdec(device: torch.device) -> HWAccel:
 
 
 @cache
+def has_nvdec_library() -> bool:
+    """Whether the driver's video library is here. FFmpeg looks for it only at the first frame."""
+    try:
+        ctypes.CDLL("libnvcuvid.so.1")
+    except OSError:
+        return False
+    return True
+
+
+@cache
 def nvdec_obstacle(device: torch.device) -> str | None:
     """Why NVDEC cannot decode on this device, if it cannot. Only decoding a frame shows that it can."""
     if reason := obstacle(device):
         return reason
-    try:
-        ctypes.CDLL("libnvcuvid.so.1")
-    except OSError:
+    if not has_nvdec_library():
         return "the driver's libnvcuvid is missing (a container needs the driver capability 'video')"
-    encoder = av.CodecContext.create("libx264", "w")
-    encoder.height, encoder.width, encoder.pix_fmt, encoder.time_base = 192, 192, "yuv420p", Fraction(1, 25)
-    black = av.VideoFrame.from_ndarray(np.zeros((192, 192, 3), np.uint8), "rgb24")
     try:
         decoder = av.CodecContext.create("h264", "r", nvdec(device))
-        packets = [*encoder.encode(black), *encoder.encode(None), None]
-        frames = [frame for packet in packets for frame in decoder.decode(packet)]
+        frames = [frame for packet in [*_trial_packets(), None] for frame in decoder.decode(packet)]
     except (av.FFmpegError, ValueError) as error:
         return f"FFmpeg cannot use NVDEC: {error}"
-    return None if any(frame.sw_format for frame in frames) else "this GPU's NVDEC does not decode H.264"
+    return None if any(frame.sw_format for frame in frames) else "NVDEC did not decode a trial frame of H.264"
+
+
+def _trial_packets() -> list[av.Packet]:
+    """One black frame, no smaller than NVDEC takes."""
+    side, encoder = 192, av.CodecContext.create("libx264", "w")
+    encoder.height, encoder.width, encoder.pix_fmt, encoder.time_base = side, side, "yuv420p", Fraction(1, 25)
+    black = av.VideoFrame.from_ndarray(np.zeros((side, side, 3), np.uint8), "rgb24")
+    return [*encoder.encode(black), *encoder.encode(None)]
 
 
 def decode_path() -> DecodePath:

@@ -11,11 +11,12 @@ from typing import Literal, Self, TypeVar, cast
 import av
 import numpy as np
 from av.codec.hwaccel import HWAccel
+from av.sidedata.sidedata import Type
 
 from fastdims.video.color import unreadable_colors
 from fastdims.video.container import MAX_PIXELS, demux
 from fastdims.video.packets import UNKNOWN, Packets
-from fastdims.video.picture import DecodedFrame, Orientation, orientation_of
+from fastdims.video.picture import DecodedFrame, Orientation, side_data
 
 T = TypeVar("T")
 Skip = Literal["DEFAULT", "NONREF", "NONKEY"]
@@ -82,9 +83,7 @@ class Decoder:
 
     def _orientation(self, frame: av.VideoFrame) -> Orientation:
         """A stream states it once and it holds, but FFmpeg marks only the frame that came with it."""
-        if (own := orientation_of(frame)) is not None:
-            return own
-        if matrix := self._container_data.get("display_matrix"):
+        if matrix := side_data(frame, Type.DISPLAYMATRIX) or self._container_data.get("display_matrix"):
             return Orientation.of_matrix(matrix)
         return _in_force(self.packets.history.orientations, frame.pts or 0) or Orientation()
 
@@ -111,8 +110,8 @@ class Decoder:
             original, packet = packet, av.Packet(len(headers) + packet.size)
             packet.update(headers + bytes(original))
             packet.is_keyframe = original.is_keyframe
-        if side_data := _in_force(self.packets.side_data, number):
-            packet.set_sidedata(side_data)
+        if data := _in_force(self.packets.side_data, number):
+            packet.set_sidedata(data)
         return packet
 
     def _prime(self, packets: Iterator[av.Packet]) -> list[av.Packet]:

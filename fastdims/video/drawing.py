@@ -80,4 +80,4 @@ def _uses_nvdec(index: FrameIndex, chosen: list[int], request: Request, threads:
         return False
     packets = sum(run.stop - run.start for run in plan(index, chosen))
     repays_its_start = packets * index.packets.pixels >= _NVDEC_MIN_PIXELS * threads
-    return repays_its_start and not cuda.nvdec_obstacle(request.device)
+    return repays_its_start and cuda.has_nvdec_library()

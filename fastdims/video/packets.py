@@ -199,9 +199,10 @@ def _scan(container: InputContainer, stream: av.VideoStream) -> _Table:
     except av.FFmpegError:
         cut_short = True
     rows = np.array(entries).reshape(-1, 5).T.copy()
+    *_, all_flags = rows
     if may_split_fields and codec.field_order > 1 and durations:
         lasting = np.array(durations)
-        rows[-1, (lasting > 0) & (lasting < 0.6 * lasting.max())] |= _HALF_FRAME
+        all_flags[(lasting > 0) & (lasting < 0.6 * lasting.max())] |= _HALF_FRAME
     if packet is not None and packet.is_corrupt:
         rows, cut_short = rows[:, :-1], True
     return _Table(rows, parser.history, side_data, cut_short)

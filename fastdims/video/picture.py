@@ -39,11 +39,11 @@ class Orientation(NamedTuple):
 _UPRIGHT = Orientation()
 
 
-def orientation_of(frame: av.VideoFrame) -> Orientation | None:
-    """What the frame's own display matrix says, if it has one."""
+def side_data(frame: av.VideoFrame, kind: Type) -> bytes | None:
+    """The frame's side data of one kind, if it has any."""
     # `frame.side_data` would tie the frame into a reference cycle, which holds its pixels until a collection.
-    matrix = SideDataContainer(frame).get(Type.DISPLAYMATRIX)
-    return None if matrix is None else Orientation.of_matrix(bytes(matrix))
+    data = SideDataContainer(frame).get(kind)  # type: ignore[call-arg]
+    return None if data is None else bytes(data)
 
 
 class Placement(NamedTuple):

@@ -20,7 +20,7 @@ from fastdims.video.index import FrameIndex, index_frames, reindex_frames
 from fastdims.video.options import Engine, Request, resolve_device
 from fastdims.video.picture import DecodedFrame, Size
 from fastdims.video.runs import WrongIndexError, decode_frames
-from fastdims.video.samplers import Sampler
+from fastdims.video.samplers import Sampler, Timeline
 
 T = TypeVar("T")
 File = str | os.PathLike[str]
@@ -170,6 +170,11 @@ def read_request(path: File, indices: Choice, request: Request) -> Frames:
         return Frames(data, chosen, seconds, previews[0] if previews else None, index.notes, kept)
 
     return _with_index(path, request.stream, read)
+
+
+def timeline_of(path: File) -> Timeline:
+    """When each of a video's frames is shown."""
+    return _with_index(path, None, lambda index: index.timeline)
 
 
 def read_decoded(path: File, indices: Choice) -> list[DecodedFrame]:

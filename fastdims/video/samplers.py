@@ -13,10 +13,19 @@ _SLACK = 6e-4  # seconds; containers round times to the millisecond, so index / 
 
 @dataclass(frozen=True)
 class Timeline:
-    """A video's frames in the order they are shown."""
+    """A video's N frames in the order they are shown: what a sampler chooses from.
 
-    seconds: np.ndarray  # when each frame appears; the first at 0
-    costs: np.ndarray  # how many frames must be decoded to reach each one
+    Args:
+        seconds: [N]: when each frame appears; the first at 0.
+        costs: [N]: how many frames must be decoded to reach each one.
+        duration: In seconds.
+
+    Example:
+        >>> last_frame = read_frames("news.mp4", lambda timeline: [len(timeline) - 1])
+    """
+
+    seconds: np.ndarray
+    costs: np.ndarray
     duration: float
 
     def __len__(self) -> int:
@@ -53,15 +62,20 @@ class Timeline:
         if not tolerance or not len(targets):
             return targets
         distinct, occurrences = np.unique(targets, return_inverse=True)
-        bounds, gaps = np.r_[-1, distinct, len(self)], -(-np.diff(distinct) // 4)
-        stages = [self.prices(t, tolerance, bounds[i] + 1, bounds[i + 2]) for i, t in enumerate(distinct)]
-        for ((before, totals), (frames, costs)), gap in zip(pairwise(stages), gaps, strict=True):
+        bounds, min_gaps = np.r_[-1, distinct, len(self)], (np.diff(distinct) + 3) // 4
+        stages = [
+            self.prices(target, tolerance, first=before + 1, stop=after)
+            for before, target, after in zip(bounds, distinct, bounds[2:], strict=False)
+        ]
+        # Dynamic programming: each cost gains the least total of the frames that may come before it.
+        for ((earlier, totals), (frames, costs)), gap in zip(pairwise(stages), min_gaps, strict=True):
             best = np.r_[np.inf, np.minimum.accumulate(totals)]
-            costs += best[np.searchsorted(before, frames - gap, "right")]
-        chosen = [len(self)]
-        for (frames, totals), gap in zip(reversed(stages), [0, *gaps[::-1]], strict=True):
-            chosen.append(frames[totals[frames <= chosen[-1] - gap].argmin()])
-        return np.array(chosen[:0:-1])[occurrences]
+            costs += best[np.searchsorted(earlier, frames - gap, "right")]
+        backwards, following = [], len(self)
+        for (frames, totals), gap in zip(reversed(stages), [0, *min_gaps[::-1]], strict=True):
+            following = frames[totals[frames <= following - gap].argmin()]
+            backwards.append(following)
+        return np.array(backwards[::-1])[occurrences]
 
 
 Sampler = Callable[[Timeline], Sequence[int] | np.ndarray]
@@ -75,7 +89,17 @@ def _at_least(minimum: int, **values: float | None) -> None:
 
 @dataclass(frozen=True)
 class EveryNth:
-    """Frames 0, `step`, 2 `step`, ..., at most `limit` of them. The defaults are the DIMS paper's."""
+    """Frames 0, `step`, 2 `step`, and so on. The defaults are the DIMS paper's.
+
+    Args:
+        step: Frames between two that are taken.
+        limit: The most frames taken, or None for no limit.
+        tolerance: Take the frames that are cheapest to decode within this many seconds.
+
+    Example:
+        >>> read_frames("news.mp4", EveryNth(step=50, limit=3)).indices
+        [0, 50, 100]
+    """
 
     step: int = 120
     limit: int | None = 10
@@ -91,7 +115,16 @@ class EveryNth:
 
 @dataclass(frozen=True)
 class Evenly:
-    """The middle frame of each of `count` equal parts; every frame of a clip that has fewer."""
+    """The middle frame of each of several equal parts.
+
+    Args:
+        count: How many parts. A clip with fewer frames gives all that it has.
+        tolerance: Take the frames that are cheapest to decode within this many seconds.
+
+    Example:
+        >>> read_frames("news.mp4", Evenly(2)).indices  # of 1,500 frames
+        [375, 1125]
+    """
 
     count: int = 10
     tolerance: float = 0.0
@@ -109,7 +142,16 @@ class Evenly:
 
 @dataclass(frozen=True)
 class AtTimes:
-    """The frame on screen at each time."""
+    """The frame on screen at each time.
+
+    Args:
+        seconds: Times from the first frame, within the video.
+        tolerance: Take the frames that are cheapest to decode within this many seconds.
+
+    Example:
+        >>> read_frames("news.mp4", AtTimes([1.5, 20])).indices  # at 25 frames a second
+        [37, 500]
+    """
 
     seconds: Sequence[float]
     tolerance: float = 0.0
@@ -123,10 +165,16 @@ class AtTimes:
 
 @dataclass(frozen=True)
 class SegmentMiddles:
-    """The middle `count` frames of each (start, end) segment, in seconds: always `count` to a segment.
+    """The middle frames of each segment, which stay consecutive and inside it.
 
-    A segment with fewer frames repeats some. One that runs past the video's end is cut there. With a
-    tolerance the frames stay consecutive and within their segment.
+    Args:
+        segments: (start, end) in seconds. One that runs past the video's end is cut there.
+        count: Frames to a segment. One that has fewer repeats some.
+        tolerance: Take the frames that are cheapest to decode within this many seconds.
+
+    Example:
+        >>> read_frames("news.mp4", SegmentMiddles([(0, 8)], count=3)).indices
+        [99, 100, 101]
     """
 
     segments: Sequence[tuple[float, float]]

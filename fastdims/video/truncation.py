@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import av
 import numpy as np
 
 from fastdims.video.decoder import Decoder, Skip
 from fastdims.video.packets import REORDERING_CODECS, Packets
 
 _TAIL = 32  # packets, within which a codec reorders frames
+_PADDING = b"\xff" * 16
 _GAP = 1.5  # of the usual time between frames
 
 
@@ -34,13 +36,31 @@ def _last_start(packets: Packets) -> int:
 
 
 def _last_is_damaged(packets: Packets) -> bool:
-    last = len(packets) - 1
+    picture = _last_picture(packets, padding=b"")
+    if picture is None:
+        return True
+    # A decoder reads on past a small cut without complaint, but then what follows the cut shows in the
+    # picture. A transport stream seldom comes this far, so it can afford the second decode.
+    return packets.format == "mpegts" and _last_picture(packets, _PADDING) not in (picture, None)
+
+
+def _last_picture(packets: Packets, padding: bytes) -> bytes | None:
+    """The pixels that the last packet gives with `padding` after it; None if the decoder finds it damaged."""
+    last, frames = len(packets) - 1, []
     skip: Skip = "NONREF" if packets.codec in ("h264", "mpeg1video", "mpeg2video") else "DEFAULT"
     with Decoder(packets) as decoder:
         for number, packet in decoder.read_from(_last_start(packets)):
-            decoder.decode(number, packet, "DEFAULT" if number == last else skip)
-        decoder.drain()
-        return last in decoder.faults
+            if number < last:
+                decoder.decode(number, packet, skip)
+            else:
+                padded = av.Packet(packet.size + len(padding))
+                padded.update(bytes(packet) + padding)
+                frames = decoder.decode(number, padded) + decoder.drain()
+        if last in decoder.faults:
+            return None
+    return b"".join(
+        frame.to_ndarray(format="rgb24", threads=1).tobytes() for frame in frames if frame.pts == last
+    )
 
 
 def _after_a_gap(packets: Packets) -> list[int]:

@@ -64,11 +64,12 @@ def test_a_logo_in_a_bar_goes_with_it(tmp_path):
     [
         [moon(60 + 10 * step) for step in range(20)],
         [moon(160, radius=80)] * 9,
+        [boxed(scene(0, 110, 100), 35, 35, 110, 110) * (moon(160, radius=50) > 0)] * 9,
         [boxed(scene(0, 60, 60), 60, 60, 130, 130)] * 9,
         [boxed(scene(0, 80, 320), top=100)] * 9,
         [0 * moon(0)] * 9,
     ],
-    ids=["moving moon", "large moon", "small square", "night sky", "black"],
+    ids=["moving moon", "large moon", "disc", "small square", "night sky", "black"],
 )
 def test_the_night_around_a_subject_stays(tmp_path, shots):
     assert cover_of(encode(tmp_path / "a.mp4", shots), 5).shape == (180, 320, 3)

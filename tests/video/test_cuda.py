@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import av
 import numpy as np
@@ -13,7 +14,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from fastdims.video import DecodedFrame, Evenly, cuda, decode_path, drawing, read_frames, read_many
+from fastdims.video.container import Source
 from fastdims.video.convert import CpuCanvas, Output
+from fastdims.video.decoder import Decoder, HardwareMismatchError
+from fastdims.video.index import index_frames
 from fastdims.video.options import resolve_device
 from fastdims.video.reader import read_decoded
 from tests.video.files import FRAMES, encode, other, pictures, resolution_change, with_crop
@@ -265,3 +269,14 @@ def test_a_gpu_is_served_without_the_extension(plain, monkeypatch):
     data = read_frames(plain, [5], device="cuda", normalize=IMAGENET).data
     assert data.is_cuda
     torch.testing.assert_close(data.cpu(), read_frames(plain, [5], normalize=IMAGENET).data)
+
+
+@pytest.mark.parametrize(("size", "exact"), [((64, 96), True), ((66, 98), False)])
+def test_a_surface_of_another_size_than_the_picture_is_left_to_software(plain, monkeypatch, size, exact):
+    class Surface:
+        sw_format, (height, width), colorspace, color_trc, pts = "nv12", size, 1, 1, 0
+
+    with Decoder(index_frames(Source.of(plain, None)).packets) as decoder:
+        monkeypatch.setattr(Decoder, "_orientation", lambda self, frame: None)
+        with nullcontext() if exact else pytest.raises(HardwareMismatchError):
+            decoder.describe(Surface())
