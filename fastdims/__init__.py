@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastdims.copy_head import with_copy_head as with_copy_head
     from fastdims.errors import InputError as InputError
     from fastdims.model.config import DIMSConfig as DIMSConfig
     from fastdims.model.dims import DIMS as DIMS
@@ -17,10 +18,11 @@ _HOMES = {
     "InputError": "fastdims.errors",
     "Summarizer": "fastdims.summarizer",
     "patch": "fastdims.nn.patching",
+    "with_copy_head": "fastdims.copy_head",
 }
 _SUBPACKAGES = ("concepts", "nn", "ops", "video")
 
-__all__ = ["DIMS", "DIMSConfig", "InputError", "Summarizer", "patch"]
+__all__ = ["DIMS", "DIMSConfig", "InputError", "Summarizer", "patch", "with_copy_head"]
 
 
 def __getattr__(name: str) -> Any:
