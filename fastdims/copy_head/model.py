@@ -32,11 +32,12 @@ class CopyHeadMixin(_Model):
         self.copy_head.train(self.training)
         self.config.copy_head = {"label_smoothing": 0.0} | getattr(self.config, "copy_head", {})
 
-    def generate(self, inputs: Tensor | None = None, *args: Any, **kwargs: Any) -> Any:
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The model's own `generate`, whose steps would otherwise see only the encoder's states."""
         if kwargs.get("source_ids") is None:
-            kwargs["source_ids"] = kwargs.get("input_ids") if inputs is None else inputs
-        return self.plain_class.generate(self, inputs, *args, **kwargs)
+            given = *args[:1], kwargs.get("inputs"), kwargs.get("input_ids")
+            kwargs["source_ids"] = next((ids for ids in given if ids is not None), None)
+        return self.plain_class.generate(self, *args, **kwargs)
 
     def _forward(
         self,
