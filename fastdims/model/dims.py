@@ -13,6 +13,7 @@ from fastdims.model.cover import CoverSelector
 from fastdims.model.encoding import Encoding
 from fastdims.model.summary import SummaryDecoder
 from fastdims.nn import BiLSTM, CoAttention, ConditionalSelfAttention
+from fastdims.nn.dropout import Dropout
 from fastdims.nn.linear import Linear
 from fastdims.ops.embedding import Embedded, embed
 from fastdims.ops.masks import length_mask
@@ -55,7 +56,7 @@ class DIMS(nn.Module):
         width = 2 * config.hidden_size
         self.embedding = nn.Embedding(config.vocab_size, config.embedding_size)
         nn.init.normal_(self.embedding.weight, std=0.1)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.text_encoder = BiLSTM(config.embedding_size, config.hidden_size)
         if config.sees_video:
             self.frame_encoder = Linear(config.frame_feature_size, width)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fastdims.ops.dispatch import custom_op, register_gradient
+from fastdims.ops.dispatch import custom_op, register_gradient, runs_natively
+from fastdims.ops.dropout import dropout as drop
 from fastdims.ops.masks import length_mask
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
@@ -24,7 +25,7 @@ class Embedded(NamedTuple):
 
 
 class _Dropout(NamedTuple):
-    """The random draws for [B, S + T] tokens. Each is None if its rate is 0."""
+    """The random draws for [B, S + T] tokens. Each is None where nothing is drawn beforehand."""
 
     word_rate: float
     word_noise: Tensor | None
@@ -51,7 +52,9 @@ def embed(
     weight = embedding.weight
     tokens = (source.shape[0], source.shape[1] + (0 if target is None else target.shape[1]))
     word_noise = torch.rand(tokens, device=source.device, dtype=torch.float32) if word_dropout else None
-    kept = weight.new_empty(*tokens, weight.shape[1]).bernoulli_(1 - dropout) if dropout else None
+    kept = None
+    if dropout and not runs_natively(weight):  # the CPU's own kernel draws faster
+        kept = weight.new_empty(*tokens, weight.shape[1]).bernoulli_(1 - dropout)
     draws = _Dropout(word_rate=word_dropout, word_noise=word_noise, rate=dropout, kept=kept)
     return _embed(weight, source, source_length, target, draws, bos, unknown, with_mean, embedding.sparse)
 
@@ -92,6 +95,8 @@ def _embed(
     article, previous = F.embedding(ids.masked_fill(is_unknown, unknown), weight, sparse=sparse), None
     if draws.kept is not None:
         article = article * (draws.kept / (1 - draws.rate))
+    elif draws.rate:
+        article = drop(article, draws.rate, training=True)
     if target is not None:
         article, previous = article.split([words, ids.shape[1] - words], 1)
         previous = previous.contiguous()

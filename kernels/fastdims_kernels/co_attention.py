@@ -76,7 +76,7 @@ def forward(*, long: Side, short: Side, softmax: bool) -> Projections:
     keys, offset = products(Product(projected, long.weight), Product(projected, long.bias[:, None]))
     projections = Projections(projected=projected, keys=keys.product, offset=offset.product)
     grid, plan = _plan(long, short, projections, softmax, long_rows=64)
-    _forward[grid](**plan)
+    _forward[grid](num_stages=2, **plan)
     return projections
 
 
@@ -101,7 +101,7 @@ def backward(
     grid, plan = _plan(long, short, projections, softmax, long_rows=16 if softmax else 32)
     _backward[grid](
         d_long_output=d_long_output, d_short_output=d_short_output, d_long=d_long, d_short=d_short_values,
-        of_keys=of_keys, **plan,
+        of_keys=of_keys, num_stages=1, **plan,
     )  # fmt: skip
     projected, long_weight, long_bias = products(
         Product(of_keys.d_keys, long.weight.T, addend=of_keys.through_offset),
@@ -143,7 +143,6 @@ def _plan(
         "PRECISION": dot_precision(long.states),
         "num_warps": 8,
         "maxnreg": ALL_REGISTERS,
-        "num_stages": 2,
     }
 
 

@@ -124,7 +124,9 @@ def _product(job, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.cons
         rows, columns = first_row + tl.arange(0, BLOCK), first_column + tl.arange(0, BLOCK)
         total = tl.zeros((BLOCK, BLOCK), tl.float32)
         row_sums = tl.zeros((BLOCK,), tl.float32)
-        for start in range(0, depth, BLOCK_K):
+        stop = tl.maximum(depth, 1)
+        tl.assume(stop > 0)  # for a loop that may not run, ptxas waits after every wgmma
+        for start in range(0, stop, BLOCK_K):
             inner = start + tl.arange(0, BLOCK_K).to(tl.int64)
             in_left = rows[:, None] * job.left_row_stride + inner[None, :] * job.left_depth_stride
             left = tl.load(job.left + in_left, (rows < height)[:, None] & (inner < depth)[None, :], 0.0)

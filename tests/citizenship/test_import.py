@@ -19,7 +19,7 @@ def test_the_modules_load_nothing_but_torch():
     assert packages <= {"fastdims", "torch"}
     assert "torch._dynamo" not in loaded  # a second by itself
     parts = {name.split(".")[1] for name in loaded if name.startswith("fastdims.")}
-    assert parts <= {"errors", "nn", "ops", "runtime", "settings"}
+    assert parts <= {"errors", "native", "nn", "ops", "runtime", "settings"}
 
 
 def test_the_package_is_marked_as_typed():

@@ -8,8 +8,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from fastdims import native
 from fastdims.model.predictor import Predictor
 from fastdims.ops import use_backend
+from fastdims.ops.dropout import dropout
+from fastdims.ops.linear import linear
 from fastdims.settings import OptimizerSettings, SearchSettings
 from fastdims.training.step import TrainingStep
 from tests.citizenship.cases import CASES, inputs_for, module_for, results
@@ -47,13 +50,19 @@ def calls_on(backend, device):
         model, batch = twins("coverage", device, attention_layers=1)[0], mixed_batch(device).rows(slice(1))
         next(TrainingStep(model, OptimizerSettings(), device, torch.float32)._step(batch))
         Predictor(model, SearchSettings(beams=2, max_length=1), device)(batch)
+        linear(
+            dropout(torch.randn(256, 128, device=device), 0.5, training=True),
+            torch.randn(128, 128, device=device),
+        )
     return recorder.calls
 
 
 @pytest.mark.parametrize("name", REGISTERED)
 def test_opcheck(device, name):
     pytest.importorskip("triton")
-    backends = [backend for backend in ("torch", "triton") if name in calls_on(backend, device)]
+    if "native" in name and not (native.is_loaded() and device.type == "cpu"):
+        pytest.skip("needs the CPU kernels")
+    backends = [backend for backend in ("torch", "auto", "triton") if name in calls_on(backend, device)]
     assert backends, "no case calls this op"
     for backend in backends:
         op, arguments = calls_on(backend, device)[name]
