@@ -46,11 +46,11 @@ def inspect_ending(source: Source, container_format: str, last: LastPacket) -> E
         file = _File(handle, source.size)
         if container_format == "mpegts":
             return _transport_stream(file, last)
-        check = _CHECKS.get(container_format)
-        early = check is not None and check(file, last)
-        # A program stream that stops between its packs looks whole.
-        ends_properly = check is not None and not early and container_format != "mpeg"
-        return Ending(early, last_packet_whole=ends_properly or container_format in _STATE_PACKET_SIZES)
+        # Each check gives True for a file that is cut, False for a whole one, and None if it cannot tell.
+        early = _CHECKS[container_format](file, last) if container_format in _CHECKS else None
+        return Ending(
+            bool(early), last_packet_whole=early is False or container_format in _STATE_PACKET_SIZES
+        )
 
 
 def _mp4(file: _File, last: LastPacket) -> bool:
@@ -104,8 +104,13 @@ def _flv(file: _File, last: LastPacket) -> bool:
     return int.from_bytes(file.read(file.size - tag_size - 3, 3)) + 11 != tag_size
 
 
-def _asf(file: _File, last: LastPacket) -> bool:
-    return int.from_bytes(file.read(0, 1024).partition(_ASF_PROPERTIES)[2][36:44], "little") > file.size
+def _asf(file: _File, last: LastPacket) -> bool | None:
+    declared = int.from_bytes(file.read(0, 1024).partition(_ASF_PROPERTIES)[2][36:44], "little")
+    return None if declared < file.size else declared > file.size  # a live recording declares none
+
+
+def _dv(file: _File, last: LastPacket) -> bool:
+    return file.size % last.size != 0
 
 
 def _gif(file: _File, last: LastPacket) -> bool:
@@ -126,7 +131,10 @@ def _mxf(file: _File, last: LastPacket) -> bool:
         return False
     fields = 3 + (pack[2] & 0x7F if pack[2] & 0x80 else 0)  # past the key and its BER length
     footer = int.from_bytes(pack[fields + 24 : fields + 32])
-    return not 0 < footer < file.size
+    if footer:
+        return footer >= file.size
+    index_size = int.from_bytes(file.read(file.size - 4, 4))  # a live recording ends with its index
+    return not file.read(file.size - index_size, 16).startswith(_MXF_PARTITION[:-1])
 
 
 def _nut(file: _File, last: LastPacket) -> bool:
@@ -134,7 +142,7 @@ def _nut(file: _File, last: LastPacket) -> bool:
     return index_size > file.size or file.read(file.size - index_size, 2) != b"NX"
 
 
-def _program_stream(file: _File, last: LastPacket) -> bool:
+def _program_stream(file: _File, last: LastPacket) -> bool | None:
     """Walks the packs and packets that follow the video's last (H.222.0, 2.5.3)."""
     offset = last.position
     while (header := file.read(offset, 14)).startswith(b"\0\0\1") and header[3:4] != b"\xb9":
@@ -142,7 +150,8 @@ def _program_stream(file: _File, last: LastPacket) -> bool:
             offset += 6 + int.from_bytes(header[4:6])
         else:  # a pack's header, which is longer in MPEG-2
             offset += 14 + (header[-1] & 7) if header[4:5] >= b"\x40" else 12
-    return offset > file.size or 0 < file.size - offset < 4
+    is_cut = offset > file.size or 0 < file.size - offset < 4
+    return True if is_cut else None  # one that stops between its packs looks whole
 
 
 def _ends_past(header_size: int) -> Callable[[_File, LastPacket], bool]:
@@ -167,12 +176,13 @@ def _transport_stream(file: _File, last: LastPacket) -> Ending:
     return Ending(early, last_packet_whole=False)
 
 
-_CHECKS = {
+_CHECKS: dict[str, Callable[[_File, LastPacket], bool | None]] = {
     "mov": _mp4,
     "matroska": _matroska,
     "avi": _avi,
     "flv": _flv,
     "asf": _asf,
+    "dv": _dv,
     "gif": _gif,
     "ogg": _ogg,
     "mxf": _mxf,

@@ -7,14 +7,20 @@ import numpy as np
 
 from fastdims.video.container import MAX_PIXELS, Source
 from fastdims.video.decoder import Decoder
-from fastdims.video.packets import REORDERING_CODECS, UNKNOWN, Packets, list_packets
+from fastdims.video.packets import (
+    BROADCAST_FORMATS,
+    MAX_GAP,
+    REORDERING_CODECS,
+    UNKNOWN,
+    Packets,
+    list_packets,
+)
 from fastdims.video.samplers import Timeline
 from fastdims.video.truncation import without_broken_end
 
 _MAX_REORDERING = 64  # packets; a frame further than this from where it is shown means that the clock jumped
 _MAX_SHARING = 8  # frames to a stamp, on average
 _HEAD = 24  # packets after the first keyframe, by which a stream that was cut has settled
-_MAX_GAP = 10.0  # seconds; a longer gap in a broadcast stream is a jump of its clock
 _PLACEHOLDER_SIZE = 12  # bytes; an MPEG-4 packet this small repeats a frame, or stands for one packed earlier
 
 
@@ -62,7 +68,7 @@ class FrameIndex:
     def timeline(self) -> Timeline:
         """When each frame is shown. Where the stamps are missing or jump, a frame lasts its usual time."""
         packets = self.packets
-        stamps, broadcast = packets.stamps[self.order], packets.format in ("mpegts", "mpeg")
+        stamps, broadcast = packets.stamps[self.order], packets.format in BROADCAST_FORMATS
         # In a broadcast stream, equal stamps mean that its clock began again.
         if _display_order(stamps, allow_ties=not broadcast) is None:
             stamps = packets.decode_stamps[np.sort(self.order)]
@@ -74,7 +80,7 @@ class FrameIndex:
         if np.count_nonzero(steps) * _MAX_SHARING < len(steps) or not steps.any():
             sound &= steps > 0  # the clock hardly runs
         if broadcast:
-            sound &= steps < _MAX_GAP
+            sound &= steps < MAX_GAP
         if sound.all():
             seconds = (stamps - stamps[0]) * packets.time_base
         else:
@@ -116,7 +122,7 @@ def reindex_frames(source: Source) -> FrameIndex:
 def _index_packets(packets: Packets) -> FrameIndex:
     if not len(packets):
         raise _undecodable(packets)
-    if packets.has_lone_fields or (packets.codec == "mpeg4" and (packets.sizes < _PLACEHOLDER_SIZE).any()):
+    if _needs_decoding(packets):
         return _index_by_decoding(packets)
     index = _index_by_stamps(packets, packets.shown)
     if not _doubtful_head(index):
@@ -129,6 +135,18 @@ def _index_packets(packets: Packets) -> FrameIndex:
     if (shown != packets.shown)[max(stop - _HEAD // 4, 0) : stop].any():
         return _index_by_decoding(packets)  # packets go on giving no frame: each holds one field, say
     return _index_by_stamps(packets, shown)
+
+
+def _needs_decoding(packets: Packets) -> bool:
+    """Whether only a decoder can tell which packets give frames."""
+    if packets.codec == "mpeg4":
+        return bool((packets.sizes < _PLACEHOLDER_SIZE).any())
+    if packets.codec == "hevc":  # where a recording was joined on mid-way, it drops what lacks references
+        return any(
+            not packets.keyframes[jump] or (packets.stamps[jump : jump + 2] < packets.stamps[jump]).any()
+            for jump in packets.clock_jumps
+        )
+    return packets.has_lone_fields
 
 
 def _index_by_decoding(packets: Packets) -> FrameIndex:

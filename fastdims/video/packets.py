@@ -17,6 +17,8 @@ from fastdims.video.mp4 import display_offsets
 
 UNKNOWN = -(2**63)
 REORDERING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4", "vc1", "wmv3")
+BROADCAST_FORMATS = ("mpegts", "mpeg")
+MAX_GAP = 10.0  # seconds; a longer gap in a broadcast stream is a jump of its clock
 _KEYFRAME, _DISCARD = 1, 2  # as in FFmpeg's index entries
 _NO_FRAME, _HALF_FRAME = 4, 8
 # These store no display times, and FFmpeg's guesses are often wrong.
@@ -59,6 +61,15 @@ class Packets:
     def timed(self) -> bool:
         """Whether every packet has a display time."""
         return self.format not in _UNTIMED_FORMATS and bool((self.stamps != UNKNOWN).all())
+
+    @property
+    def clock_jumps(self) -> list[int]:
+        """The packets at which a broadcast stream's clock jumps, as where recordings were joined."""
+        if self.format not in BROADCAST_FORMATS:
+            return []
+        stamped = np.flatnonzero(self.decode_stamps != UNKNOWN)
+        steps = np.diff(self.decode_stamps[stamped]) * self.time_base
+        return stamped[1:][(steps < 0) | (steps >= MAX_GAP)].tolist()
 
     def without_last(self) -> "Packets":
         """For a file that ends within its last packet."""
@@ -117,6 +128,10 @@ def list_packets(source: Source) -> Packets:
         )
 
 
+def _may_have_palette(codec: av.VideoCodecContext) -> bool:
+    return 0 < codec.bits_per_coded_sample <= 8 and codec.name not in REORDERING_CODECS
+
+
 def _parser(stream: av.VideoStream) -> Parser:
     codec = stream.codec_context
     return parser_for(codec.codec.canonical_name, codec.extradata or b"")
@@ -136,7 +151,7 @@ def _read_mp4_table(source: Source, container: InputContainer, stream: av.VideoS
     # A packet that shows nothing lasts no time, or a tick, in the hands of a muxer that knows no better.
     steps = np.diff(decode_stamps)
     has_instant_packets = len(steps) > 0 and steps.min() <= 1 < steps.max()
-    if has_instant_packets or codec.name in ("vp8", "vp9") or codec.pix_fmt == "pal8":
+    if has_instant_packets or codec.name in ("vp8", "vp9") or _may_have_palette(codec):
         return None
     if isinstance(parser, NalParser) and sizes.min() < _MIN_SLICE_PACKET:
         return None
@@ -164,7 +179,7 @@ def _scan(container: InputContainer, stream: av.VideoStream) -> _Table:
     """Read the whole file."""
     container_format, codec, parser = format_of(container), stream.codec_context, _parser(stream)
     timed, in_force = container_format not in _UNTIMED_FORMATS, codec.extradata
-    side_data_kind: av.packet.PktSideDataT = "palette" if codec.pix_fmt == "pal8" else "new_extradata"
+    side_data_kind: av.packet.PktSideDataT = "palette" if _may_have_palette(codec) else "new_extradata"
     has_side_data = container_format in _SIDE_DATA_FORMATS or side_data_kind == "palette"
     # Where FFmpeg splits the stream into packets itself, a field lasts half as long as a frame.
     may_split_fields = codec.name == "h264" and container_format in ("mpegts", "mpeg", "h264", "wtv")

@@ -41,7 +41,8 @@ def _last_is_damaged(packets: Packets) -> bool:
         return True
     # A decoder reads on past a small cut without complaint, but then what follows the cut shows in the
     # picture. A transport stream seldom comes this far, so it can afford the second decode.
-    return packets.format == "mpegts" and _last_picture(packets, _PADDING) not in (picture, None)
+    ignores_padding = packets.format == "mpegts" and packets.codec in ("h264", "hevc")
+    return ignores_padding and _last_picture(packets, _PADDING) != picture
 
 
 def _last_picture(packets: Packets, padding: bytes) -> bytes | None:
@@ -65,7 +66,9 @@ def _last_picture(packets: Packets, padding: bytes) -> bytes | None:
 
 def _after_a_gap(packets: Packets) -> list[int]:
     """The last packets whose frames were decoded ahead of others that the file no longer has."""
-    first = max(len(packets) - _TAIL, 0)
+    first = max(len(packets) - _TAIL, 0, *packets.clock_jumps)
+    if first == len(packets) - 1:
+        return []
     order = first + np.argsort(packets.stamps[first:], kind="stable")
     steps = np.diff(packets.stamps[order])
     # A lost packet would have been shown after the last was decoded.

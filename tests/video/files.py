@@ -2,6 +2,7 @@
 
 import re
 import struct
+from contextlib import suppress
 from fractions import Fraction
 
 import av
@@ -34,7 +35,11 @@ def moon(x, y=90, radius=14):
 
 
 def x264(parameters="", gop=GOP):
-    return {"codec": "libx264", "options": {"x264-params": f"keyint={gop}:b-adapt=0:threads=1:{parameters}"}}
+    """Without its assembly, so that the bytes do not depend on the processor."""
+    return {
+        "codec": "libx264",
+        "options": {"x264-params": f"keyint={gop}:b-adapt=0:threads=1:asm=0:{parameters}"},
+    }
 
 
 def x265(parameters=""):
@@ -103,7 +108,7 @@ def remux(source, path, edit=lambda packets: packets, muxing=None):
 def sequential(path, stream=0):
     """The oracle: every frame as [3, H, W], by the plain loop."""
     frames = []
-    with av.open(f"file:{path}") as container:
+    with av.open(f"file:{path}") as container, suppress(av.InvalidDataError):  # at the end of a cut file
         for packet in container.demux(video=stream):
             try:
                 frames += packet.decode()
@@ -167,6 +172,22 @@ def _join(path, **second):
     ]
     path.write_bytes(b"".join(part.read_bytes() for part in parts))
     return path
+
+
+def _join_mid_stream(path):
+    data = encode(path, **x265()).read_bytes()
+    path.write_bytes(data + data[len(data) // 188 // 3 * 188 :])
+    return path
+
+
+def _new_palettes(path):
+    shades = np.random.default_rng(0).integers(256, size=(3, 256, 4), dtype=np.uint8)
+    shades[..., 0] = 255
+    frames = [
+        av.VideoFrame.from_ndarray((picture[..., 0].copy(), shades[number // 10]), "pal8")
+        for number, picture in enumerate(pictures(30))
+    ]
+    return encode(path, frames, codec="rawvideo", pix_fmt="pal8")
 
 
 def _change_parameters(path):
@@ -340,6 +361,8 @@ AWKWARD = {
     "vp9_hidden_frames.webm": _hidden_vp9_frames,
     "vp9_hidden_frames.mp4": _hidden_vp9_frames,
     "av1_hidden_frames.mkv": _hidden_av1_frames,
+    "new_palettes.avi": _new_palettes,
+    "hevc_joined_mid_stream.ts": _join_mid_stream,
     "joined.ts": _join,
     "hevc.mp4": _encoded(**x265()),
     "hevc.ts": _encoded(**x265()),
