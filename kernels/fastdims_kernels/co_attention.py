@@ -75,8 +75,8 @@ def forward(*, long: Side, short: Side, softmax: bool) -> Projections:
     projected = torch.addmm(short.bias, short.states.flatten(0, 1), short.weight.T)
     keys, offset = products(Product(projected, long.weight), Product(projected, long.bias[:, None]))
     projections = Projections(projected=projected, keys=keys.product, offset=offset.product)
-    grid, plan = _plan(long, short, projections, softmax, long_rows=64)
-    _forward[grid](num_stages=2, **plan)
+    grid, plan = _plan(long, short, projections, softmax, long_rows=64, depth=64)
+    _forward[grid](SIZE=long.states.shape[2], num_stages=2, **plan)
     return projections
 
 
@@ -98,10 +98,11 @@ def backward(
         long_bias=long.bias,
         through_offset=torch.empty_like(projections.keys),
     )
-    grid, plan = _plan(long, short, projections, softmax, long_rows=16 if softmax else 32)
+    grid, plan = _plan(long, short, projections, softmax, long_rows=16 if softmax else 32, depth=256)
+    # Here the size is no constant: ptxas would interleave the three products over it, and spill.
     _backward[grid](
         d_long_output=d_long_output, d_short_output=d_short_output, d_long=d_long, d_short=d_short_values,
-        of_keys=of_keys, num_stages=1, **plan,
+        of_keys=of_keys, size=long.states.shape[2], num_stages=1, **plan,
     )  # fmt: skip
     projected, long_weight, long_bias = products(
         Product(of_keys.d_keys, long.weight.T, addend=of_keys.through_offset),
@@ -120,7 +121,7 @@ def backward(
 
 
 def _plan(
-    long: Side, short: Side, projections: Projections, softmax: bool, long_rows: int
+    long: Side, short: Side, projections: Projections, softmax: bool, long_rows: int, depth: int
 ) -> tuple[tuple[int, int, int], dict[str, Any]]:
     def kernel_side(side: Side, keys: Tensor, offset: Tensor | None) -> _KernelSide:
         positions = unspecialized(side.states.shape[1])
@@ -136,9 +137,8 @@ def _plan(
         "short": kernel_side(short, keys=projections.keys, offset=projections.offset),
         "BLOCK_LONG": long_tile,
         "BLOCK_SHORT": short_tile,
-        "SIZE": size,
         "BLOCK_D": width,
-        "BLOCK_K": tile_size(size, 64 if narrow else 32),
+        "BLOCK_K": tile_size(size, depth if narrow else 32),
         "SCALE": size**-0.5 if softmax else None,
         "PRECISION": dot_precision(long.states),
         "num_warps": 8,
@@ -162,11 +162,9 @@ def _tile(side, first, length, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def _scores(
-    own, rows, real, other, others, seen, SIZE: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
-):
+def _scores(own, rows, real, other, others, seen, size, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr):
     """Zero where either is padding."""
-    scores = row_products(own.keys, rows, real, other.keys, others, seen, SIZE, BLOCK_K, PRECISION)
+    scores = row_products(own.keys, rows, real, other.keys, others, seen, size, BLOCK_K, PRECISION)
     if own.offset is not None:
         scores += tl.load(own.offset + rows, real, 0.0).to(tl.float32)[:, None]
     else:
@@ -245,30 +243,30 @@ def _read(
 def _backward(
     long, short, d_long_output, d_short_output, d_long, d_short, of_keys,
     BLOCK_LONG: tl.constexpr, BLOCK_SHORT: tl.constexpr,
-    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr, SCALE: tl.constexpr,
+    size, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr, SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     long_tile = tl.program_id(1) - tl.cdiv(size_of(short.positions), BLOCK_SHORT)
     if long_tile < 0:
         _read_backward(
             short, long, d_short_output, d_long_output, d_short, of_keys, tl.program_id(1) * BLOCK_SHORT,
-            BLOCK_SHORT, BLOCK_LONG, SIZE, BLOCK_D, BLOCK_K, SCALE, PRECISION,
+            BLOCK_SHORT, BLOCK_LONG, size, BLOCK_D, BLOCK_K, SCALE, PRECISION,
         )  # fmt: skip
     else:
         _read_backward(
             long, short, d_long_output, d_short_output, d_long, None, long_tile * BLOCK_LONG,
-            BLOCK_LONG, BLOCK_SHORT, SIZE, BLOCK_D, BLOCK_K, SCALE, PRECISION,
+            BLOCK_LONG, BLOCK_SHORT, size, BLOCK_D, BLOCK_K, SCALE, PRECISION,
         )  # fmt: skip
 
 
 @triton.jit
-def _softmax_terms(side, d_output, rows, real, SIZE: tl.constexpr, BLOCK_K: tl.constexpr):
+def _softmax_terms(side, d_output, rows, real, size, BLOCK_K: tl.constexpr):
     """Each row's log-sum-exp, and flash attention's delta: the mean gradient of its weights."""
     delta = tl.zeros((rows.shape[0],), tl.float32)
-    for start in range(0, SIZE, BLOCK_K):
+    for start in range(0, size, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
-        upstream = load_tile(d_output, rows, real, inner, SIZE).to(tl.float32)
-        delta += tl.sum(upstream * load_tile(side.output, rows, real, inner, SIZE).to(tl.float32), 1)
+        upstream = load_tile(d_output, rows, real, inner, size).to(tl.float32)
+        delta += tl.sum(upstream * load_tile(side.output, rows, real, inner, size).to(tl.float32), 1)
     return tl.load(side.lse + rows, real, 0.0), delta
 
 
@@ -276,24 +274,24 @@ def _softmax_terms(side, d_output, rows, real, SIZE: tl.constexpr, BLOCK_K: tl.c
 def _read_backward(
     own, other, d_own_output, d_other_output, d_own, of_keys, first,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    SIZE: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr, SCALE: tl.constexpr,
+    size, BLOCK_D: tl.constexpr, BLOCK_K: tl.constexpr, SCALE: tl.constexpr,
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     own_length, length = _length(own), _length(other)
     rows, real, inside = _tile(own, first, own_length, BLOCK_M)
     columns = tl.program_id(2) * BLOCK_D + tl.arange(0, BLOCK_D)
     if SCALE is not None:
-        own_lse, own_delta = _softmax_terms(own, d_own_output, rows, real, SIZE, BLOCK_K)
+        own_lse, own_delta = _softmax_terms(own, d_own_output, rows, real, size, BLOCK_K)
     d_values = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     d_keys = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     d_offset = tl.zeros((BLOCK_M,), tl.float32)
     for start in range(0, tl.where(first < own_length, length, 0), BLOCK_N):
         others, seen, _ = _tile(other, start, length, BLOCK_N)
-        given = _scores(own, rows, real, other, others, seen, SIZE, BLOCK_K, PRECISION)
-        d_taken = row_products(d_own_output, rows, real, other.states, others, seen, SIZE, BLOCK_K, PRECISION)
-        d_given = row_products(own.states, rows, real, d_other_output, others, seen, SIZE, BLOCK_K, PRECISION)
+        given = _scores(own, rows, real, other, others, seen, size, BLOCK_K, PRECISION)
+        d_taken = row_products(d_own_output, rows, real, other.states, others, seen, size, BLOCK_K, PRECISION)
+        d_given = row_products(own.states, rows, real, d_other_output, others, seen, size, BLOCK_K, PRECISION)
         if SCALE is not None:
-            lse, delta = _softmax_terms(other, d_other_output, others, seen, SIZE, BLOCK_K)
+            lse, delta = _softmax_terms(other, d_other_output, others, seen, size, BLOCK_K)
             visible = real[:, None] & seen[None, :]
             taken = tl.where(visible, tl.exp(given * SCALE - own_lse[:, None]), 0.0)
             given = tl.where(visible, tl.exp(given * SCALE - lse[None, :]), 0.0)
@@ -301,18 +299,18 @@ def _read_backward(
             d_given = given * (d_given - delta[None, :]) * SCALE
         d_scores = d_taken + d_given
 
-        upstream = load_tile(d_other_output, others, seen, columns, SIZE)
+        upstream = load_tile(d_other_output, others, seen, columns, size)
         d_values = tl.dot(given.to(upstream.dtype), upstream, d_values, PRECISION)
-        keys = load_tile(other.keys, others, seen, columns, SIZE)
+        keys = load_tile(other.keys, others, seen, columns, size)
         if of_keys is None:
             d_values = tl.dot(d_scores.to(keys.dtype), keys, d_values, PRECISION)
         else:
             d_keys = tl.dot(d_scores.to(keys.dtype), keys, d_keys, PRECISION)
             d_offset += tl.sum(d_scores, 1)
 
-    store_tile(d_own, rows, inside, columns, SIZE, d_values)
+    store_tile(d_own, rows, inside, columns, size, d_values)
     if of_keys is not None:
-        store_tile(of_keys.d_keys, rows, inside, columns, SIZE, d_keys)
+        store_tile(of_keys.d_keys, rows, inside, columns, size, d_keys)
         tl.store(of_keys.d_offset + rows, d_offset, inside & (tl.program_id(2) == 0))
-        bias = tl.load(of_keys.long_bias + columns, columns < SIZE, 0.0).to(tl.float32)
-        store_tile(of_keys.through_offset, rows, inside, columns, SIZE, d_offset[:, None] * bias[None, :])
+        bias = tl.load(of_keys.long_bias + columns, columns < size, 0.0).to(tl.float32)
+        store_tile(of_keys.through_offset, rows, inside, columns, size, d_offset[:, None] * bias[None, :])

@@ -73,15 +73,14 @@ def store_tile(matrix, rows, row_mask, columns, width, values):
 
 @triton.jit
 def row_products(
-    left, rows, row_mask, right, others, other_mask,
-    WIDTH: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
+    left, rows, row_mask, right, others, other_mask, width, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr
+):
     """`left[rows] @ right[others].T` of two row-major matrices, in float32."""
     total = tl.zeros((rows.shape[0], others.shape[0]), tl.float32)
-    for start in range(0, WIDTH, BLOCK_K):
+    for start in range(0, width, BLOCK_K):
         inner = start + tl.arange(0, BLOCK_K)
-        factor = tl.trans(load_tile(right, others, other_mask, inner, WIDTH))
-        total = tl.dot(load_tile(left, rows, row_mask, inner, WIDTH), factor, total, PRECISION)
+        factor = tl.trans(load_tile(right, others, other_mask, inner, width))
+        total = tl.dot(load_tile(left, rows, row_mask, inner, width), factor, total, PRECISION)
     return total
 
 
