@@ -1,63 +1,54 @@
-"""A training step of other repositories' models, before and after `fastdims.patch`.
+"""A training step of other repositories' own code, as it is (`eager`) and after `fastdims.patch`.
 
-`eager` is the model as it is, `patched` adds the one line, and `fastdims` also takes the fused loss.
-Stand-ins are timed unless --opennmt (a 2.x release) and --pointer-summarizer give the real modules.
+They need --opennmt and --pointer-summarizer. Both repositories train in fp32.
 """
-
-from pathlib import Path
 
 import pytest
 import torch
 
 import fastdims
 from bench.drop_in import repositories
-from bench.drop_in.models import Articles, OpenNMT, PointerSummarizer
+from bench.drop_in.batches import Articles
+from bench.drop_in.trainers import opennmt_trainer, pointer_summarizer_trainer
 
-pytestmark = pytest.mark.parametrize("contender", ["fastdims", "patched", "eager"])
+pytestmark = pytest.mark.parametrize("contender", ["fastdims", "eager"])
 
 
-def pytest_generate_tests(metafunc):
-    option = metafunc.config.getoption
-    if "opennmt" in metafunc.function.__name__:
-        source = (option("--opennmt") or [2])[0]
-    else:
-        source = option("--pointer-summarizer")
-    metafunc.parametrize(
-        "source", [source], ids=["real modules" if isinstance(source, Path) else "textbook modules"]
+def test_pointer_summarizer_step(request, contender, measure, tiny, device):
+    """Their default sizes, with the longest articles and summaries that they take."""
+    checkout = request.config.getoption("--pointer-summarizer") or pytest.skip("needs --pointer-summarizer")
+    articles = Articles.random(2, 8, 4, 200, "cpu") if tiny else Articles.random(8, 400, 100, 50_000, "cpu")
+    trainer = pointer_summarizer_trainer(
+        repositories.pointer_summarizer(
+            checkout, "train", vocab_size=articles.vocabulary, use_gpu=device.type == "cuda"
+        )
     )
+    if contender == "fastdims":
+        assert "Train" in fastdims.patch(trainer).swapped
+    trainer.setup_train()
+    batch = articles.for_pointer_summarizer()
+    measure(lambda: trainer.train_one_batch(batch))
 
 
-@pytest.fixture
-def batch(tiny, device):
-    """pointer_summarizer's default sizes."""
-    return Articles.random(2, 8, 4, 200, device) if tiny else Articles.random(8, 400, 100, 50_000, device)
+def test_opennmt_step(request, contender, measure, tiny, device):
+    """Their default model and optimizer, on articles and headlines."""
+    releases = request.config.getoption("--opennmt") or pytest.skip("needs --opennmt")
+    onmt = repositories.opennmt(releases[0])
+    articles = Articles.random(2, 8, 4, 200, device) if tiny else Articles.random(64, 100, 16, 50_000, device)
+    trainer = opennmt_trainer(onmt, vocabulary=articles.vocabulary, size=8 if tiny else 500)
+    weights = list(trainer.model.to(device).parameters())
+    optimizer = torch.optim.SGD(weights, lr=1.0)
+    if contender == "fastdims":
+        assert "train_loss" in fastdims.patch(trainer).swapped
+    batch = articles.for_opennmt(onmt.major)
+    fields = vars(batch) if onmt.major == 2 else batch
 
+    def step():
+        optimizer.zero_grad()
+        output, attentions = trainer.model(fields["src"], fields["tgt"], fields["srclen"])
+        loss, _ = trainer.train_loss(batch, output, attentions)
+        (loss / len(articles.source)).backward()
+        torch.nn.utils.clip_grad_norm_(weights, 5.0)
+        optimizer.step()
 
-@pytest.fixture
-def time_step(batch, contender, measure, device, dtype):
-    def run(model):
-        weights = list(model.to(device).parameters())
-        optimizer = torch.optim.Adagrad(weights, lr=0.15, initial_accumulator_value=0.1)
-        if contender != "eager":
-            assert not fastdims.patch(model).left
-
-        def step():
-            optimizer.zero_grad()
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                loss = model(batch, fused=contender == "fastdims")
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(weights, 2.0)
-            optimizer.step()
-
-        measure(step)
-
-    return run
-
-
-def test_pointer_summarizer_step(source, batch, time_step):
-    sizes = {"vocab_size": batch.vocabulary, "emb_dim": 128, "hidden_dim": 256}
-    time_step(PointerSummarizer(repositories.pointer_summarizer(source, **sizes, is_coverage=False)))
-
-
-def test_opennmt_step(source, batch, time_step):
-    time_step(OpenNMT(repositories.opennmt(source), batch.vocabulary, embedding=128, size=512))
+    measure(step)

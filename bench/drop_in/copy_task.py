@@ -4,7 +4,6 @@ python -m bench.drop_in.copy_task ../opennmt-2 ../opennmt-3
 """
 
 import argparse
-from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -15,22 +14,10 @@ from torch import Tensor, nn
 
 import fastdims
 from bench.drop_in import repositories
-from bench.drop_in.models import PAD, UNK
+from bench.drop_in.batches import PAD, START, UNK, Vocabulary
 
 DECODERS = ("input feeding", "standard", "transformer")
-START, VOCABULARY, WIDTH, LENGTH = 2, 16, 32, 8
-
-
-class _Words(defaultdict):
-    """An empty vocabulary of some size, in both versions' forms. Only their statistics read it."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__(int)
-        self.size, self.stoi = size, self
-        self.itos = self.ids_to_tokens = range(size)
-
-    def __len__(self) -> int:
-        return self.size
+VOCABULARY, WIDTH, LENGTH = 16, 32, 8
 
 
 class CopyTask(nn.Module):
@@ -53,7 +40,7 @@ class CopyTask(nn.Module):
         else:
             generator = nn.Sequential(nn.Linear(WIDTH, VOCABULARY), nn.LogSoftmax(-1))
             criterion = nn.NLLLoss(ignore_index=PAD, reduction="sum")
-        self.model.generator, words = generator, _Words(VOCABULARY)
+        self.model.generator, words = generator, Vocabulary(range(VOCABULARY))
         # Version 3 leaves some weights uninitialised for its model builder.
         for name, weight in self.model.named_parameters():
             if weight.dim() > 1:
@@ -81,7 +68,8 @@ class CopyTask(nn.Module):
             batch = {name: value.transpose(0, 1).contiguous() for name, value in batch.items()}
         lengths = torch.full((rows,), LENGTH)
         output, attentions = self.model(batch["src"], batch["tgt"], lengths)
-        batch |= {"srclen": lengths, "batch_size": rows, "src_ex_vocab": [_Words(LENGTH + 1)] * rows}
+        source_only = Vocabulary(range(VOCABULARY, VOCABULARY + LENGTH + 1))
+        batch |= {"srclen": lengths, "batch_size": rows, "src_ex_vocab": [source_only] * rows}
         loss, statistics = self.loss(
             SimpleNamespace(**batch) if self.time_first else batch, output, attentions
         )
@@ -125,8 +113,7 @@ def accuracy_after_training(onmt: Any, decoder: str, batch_size: int, patched: b
     torch.manual_seed(0)
     task = CopyTask(onmt, decoder)
     if patched:
-        assert fastdims.patch(task.model).swapped
-        fastdims.patch(task.loss)
+        assert fastdims.patch(task).swapped
     optimizer = torch.optim.Adam(task.parameters(), lr=1e-2)
     for _ in range(150 if task.copies else 300):
         loss, _ = task(sentences(batch_size))

@@ -1,16 +1,16 @@
 """Loads the real modules from a folder, without the packages that the rest of their repository needs."""
 
+import dataclasses
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import Mock
-
-from bench.drop_in import stand_ins
+from unittest.mock import Mock, patch
 
 
 @contextmanager
@@ -29,15 +29,13 @@ def _bare_packages(folder: Path, *names: str, absent: tuple[str, ...]) -> Iterat
             del sys.modules[name]
 
 
-def opennmt(source: Path | int) -> Any:
-    """`source` is a folder that holds `onmt/`, or the major version of a stand-in."""
-    if isinstance(source, int):
-        return stand_ins.opennmt(source)
+def opennmt(source: Path) -> Any:
+    """`source` is a folder that holds `onmt/`."""
     packages = ("onmt", "onmt.utils", "onmt.models", "onmt.encoders", "onmt.decoders")
     with _bare_packages(
         source, *packages, absent=("onmt.model_builder", "onmt.models.sru", "onmt.modules.sru")
     ):
-        modules = import_module("onmt.modules")
+        modules, loss = import_module("onmt.modules"), import_module("onmt.utils.loss")
         root = sys.modules["onmt"]
         root.utils = sys.modules["onmt.utils"]
         root.utils.Statistics = import_module("onmt.utils.statistics").Statistics
@@ -46,8 +44,9 @@ def opennmt(source: Path | int) -> Any:
             GlobalAttention=modules.GlobalAttention,
             CopyGenerator=modules.CopyGenerator,
             CopyGeneratorLoss=modules.CopyGeneratorLoss,
+            LossCompute=getattr(modules, "CopyGeneratorLossCompute", None) or loss.LossCompute,
             modules=modules,
-            loss=import_module("onmt.utils.loss"),
+            loss=loss,
             NMTModel=import_module("onmt.models.model").NMTModel,
             RNNEncoder=import_module("onmt.encoders.rnn_encoder").RNNEncoder,
             recurrent=import_module("onmt.decoders.decoder"),
@@ -55,18 +54,11 @@ def opennmt(source: Path | int) -> Any:
         )
 
 
-def pointer_summarizer(checkout: Path | None, **settings: Any) -> Any:
-    """Their `model` module, or with no `checkout` the stand-in. `settings` are entries of their `config`."""
-    if checkout is None:
-        return stand_ins.pointer_summarizer(**settings)
-    return pointer_summarizer_module(checkout, "model", **settings)
-
-
-def pointer_summarizer_module(checkout: Path, name: str, **settings: Any) -> Any:
-    """One of their scripts, such as `train`, without TensorFlow and the data readers."""
+def pointer_summarizer(checkout: Path, name: str, **settings: Any) -> Any:
+    """One of their scripts, such as `train`, with no TensorFlow and no readers. `settings` go in `config`."""
     absent = ("tensorflow", "data_util.batcher", "data_util.data", "data_util.utils")
     with _bare_packages(checkout, "data_util", "training_ptr_gen", absent=absent):
-        vars(import_module("data_util.config")).update(settings, use_gpu=False)
+        vars(import_module("data_util.config")).update({"use_gpu": False} | settings)
         siblings = {
             sibling: import_module(f"training_ptr_gen.{sibling}") for sibling in ("model", "train_util")
         }
@@ -76,3 +68,20 @@ def pointer_summarizer_module(checkout: Path, name: str, **settings: Any) -> Any
         finally:
             for sibling in siblings:
                 del sys.modules[sibling]
+
+
+@contextmanager
+def fairseq_pointer_generator(checkout: Path) -> Iterator[Any]:
+    """The example's module, without Hydra, the compiled data readers and fairseq's other models."""
+    example = "examples.pointer_generator.pointer_generator_src"
+    packages = ("fairseq", "examples", "examples.pointer_generator", example)
+    hydra = ("omegaconf", "hydra", "hydra.core.config_store", "hydra.core.global_hydra", "hydra.experimental")
+    with _bare_packages(checkout, *packages, absent=(*hydra, "fairseq.data", "fairseq.checkpoint_utils")):
+        with (
+            # Since Python 3.11, a dataclass can be a field's default only if it is hashable.
+            patch("dataclasses.dataclass", partial(dataclasses.dataclass, unsafe_hash=True)),
+            patch("os.listdir", return_value=[]),  # by which fairseq finds all its models, to import them
+        ):
+            module = import_module(f"{example}.transformer_pg")
+        with patch("omegaconf.OmegaConf.is_config", return_value=False):
+            yield module

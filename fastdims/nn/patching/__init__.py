@@ -1,29 +1,32 @@
-"""`patch` gives other repositories' modules a faster forward pass, without importing those repositories."""
+"""`patch` makes other repositories' models and trainers faster, without importing those repositories."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch import nn
-
-from fastdims.nn.patching import opennmt, pointer_summarizer
-from fastdims.nn.patching.fast_form import FastForm, with_form
-from fastdims.nn.patching.matching import Mismatch, matching_form
+from fastdims.nn.patching import opennmt, opennmt_loss, pointer_summarizer
+from fastdims.nn.patching.fast_form import Mismatch
+from fastdims.nn.patching.matching import class_names, named_modules, swap_modules
+from fastdims.nn.patching.packed_lstm import PackedLSTM
+from fastdims.nn.patching.pointer_summarizer_train import Train, swap_trainer
 
 __all__ = ["PatchReport", "patch"]
 
-_FORMS = (*opennmt.FORMS, *pointer_summarizer.FORMS)
+_FORMS = (*opennmt.FORMS, *opennmt_loss.FORMS, PackedLSTM, *pointer_summarizer.FORMS)
+_OTHER_ROUTES = (
+    "For a transformers encoder-decoder, use fastdims.with_copy_head (docs/copy-head.md). "
+    "For a model of your own, call fastdims.ops.pointer_generator_loss and the other ops (docs/ops.md)."
+)
 
 
 @dataclass
 class PatchReport:
-    """What `patch` did. Printed, it has a line for each module.
+    """What `patch` did. Printed, it has a line for each module or trainer that it knows by name.
 
     Attributes:
-        swapped: From the path of each swapped module to what it was taken for.
-        left: From the path of each module with a known class name that was not swapped to the reason.
+        swapped: From the path of each that was swapped to what it was taken for.
+        left: From the path of each that was not to the reason.
 
     Example:
-        >>> assert not fastdims.patch(model).left
+        >>> assert "train_loss" in fastdims.patch(trainer).swapped
     """
 
     swapped: dict[str, str] = field(default_factory=dict)
@@ -32,60 +35,42 @@ class PatchReport:
     def __str__(self) -> str:
         lines = [f"swapped {path}: {text}" for path, text in self.swapped.items()]
         lines += [f"left {path}: {text}" for path, text in self.left.items()]
-        return "\n".join(lines) or "found no module that fastdims knows"
+        if not lines:
+            return f"found no module that fastdims knows\n{_OTHER_ROUTES}"
+        # Other libraries also call their classes Encoder, Decoder and Attention.
+        if not self.swapped and "it is already patched" not in self.left.values():
+            lines.append(_OTHER_ROUTES)
+        return "\n".join(lines)
 
 
 def patch(model: object) -> PatchReport:
-    """Gives the modules of OpenNMT-py and pointer_summarizer in `model` a fused forward pass, in place.
+    """Gives a trainer or a model of OpenNMT-py or pointer_summarizer the fused ops, in place.
 
-    A module keeps its identity, parameters, hooks and state-dict keys: only its class changes, to a subclass.
-    It is swapped only if a copy of it gives the same outputs and gradients both ways on a trial input.
+    Each keeps its identity, parameters, hooks and state-dict keys: only its class changes, to a subclass.
+    It is swapped only if a copy of it gives the same results and gradients both ways on a trial input.
 
     Args:
-        model: A module, or an object with modules as attributes.
+        model: OpenNMT-py's `Trainer` or pointer_summarizer's `Train`, which gain the most. Or a module, or
+            an object with modules as attributes.
 
     Returns:
-        Which modules were swapped, and which were left and why.
+        What was swapped, and what was left and why.
 
     Example:
-        >>> print(fastdims.patch(model))
-        swapped generator: OpenNMT-py 2 CopyGenerator
+        >>> print(fastdims.patch(trainer))
+        swapped train_loss: OpenNMT-py 3 LossCompute; it takes the fused loss
     """
-    report, modules = PatchReport(), dict(_modules(model))
-    class_names = {type(module).__name__ for module in modules.values()}
-    for path, module in modules.items():
-        try:
-            swapped = _swap(module)
-        except Mismatch as reason:
-            report.left[path] = str(reason)
-            swapped = False
-        if isinstance(module, FastForm):  # also one that was patched earlier, apart from its model
-            module._adapt(class_names)
-            if swapped:
-                report.swapped[path] = module.description
-    return report
-
-
-def _swap(module: nn.Module) -> bool:
-    """False for a module of no known name."""
-    if isinstance(module, FastForm):
-        raise Mismatch("it is already patched")
-    names = {ancestor.__name__ for ancestor in type(module).__mro__}
-    forms = [form for form in _FORMS if form.replaces in names]
-    if forms:
-        module.__class__ = with_form(type(module), matching_form(module, forms))
-    return bool(forms)
-
-
-def _modules(model: object) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(model, nn.Module):
-        return ((path or type(model).__name__, module) for path, module in model.named_modules())
-    roots = {
-        name: part for name, part in getattr(model, "__dict__", {}).items() if isinstance(part, nn.Module)
-    }
-    if not roots:
+    modules = named_modules(model)
+    is_trainer = Train.replaces in class_names(model) and hasattr(model, "train_one_batch")
+    if not modules and not is_trainer:
         raise TypeError(
-            f"model must be a torch.nn.Module or hold some as attributes, not {type(model).__name__}"
+            f"model must be a torch.nn.Module, a trainer or a holder of modules, not {type(model).__name__}"
         )
-    seen: set[nn.Module] = set()
-    return (found for name, root in roots.items() for found in root.named_modules(seen, name))
+    swapped, left = swap_modules(modules, _FORMS)
+    if is_trainer:
+        try:
+            swap_trainer(model)
+            swapped[Train.replaces] = Train.description
+        except Mismatch as reason:
+            left[Train.replaces] = str(reason)
+    return PatchReport(swapped=swapped, left=left)

@@ -1,16 +1,24 @@
 """What a patched module becomes: an instance of a subclass of its own class and of a fast form."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, ClassVar
 
 from torch import nn
 
 
+class Mismatch(Exception):
+    """Why a module or a trainer is left as it is."""
+
+
 class FastForm(nn.Module):
-    """A `forward` for another repository's class, written against that class's attributes."""
+    """A method for another repository's class, written against that class's attributes."""
 
     replaces: ClassVar[str]
     """The name of that class."""
+    inside: ClassVar[str | None] = None
+    """The name of the class that must hold the module, where its own name says too little."""
+    method: ClassVar[str] = "forward"
+    """The method that it overrides, and that the trial calls."""
     description: ClassVar[str]
     """Its line in the report."""
     layers: ClassVar[dict[str, type[nn.Module]]] = {}
@@ -18,9 +26,17 @@ class FastForm(nn.Module):
     settings: ClassVar[dict[str, object]] = {}
     """Attributes that must have these values."""
 
+    @classmethod
+    def _check(cls, module: Any) -> None:
+        """Raises `Mismatch` for what `layers` and `settings` cannot express."""
+
     def _trials(self) -> Iterator[tuple[Any, ...]]:
-        """Small random arguments for `forward`, on the CPU."""
+        """Small random arguments for the method, on the CPU. `self` is a copy, which it may change."""
         raise NotImplementedError
+
+    def _results(self, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        """What a trial compares of a call, as nested tensors."""
+        return method(*arguments)
 
     def _adapt(self, class_names: Collection[str]) -> None:
         """Called after the swap, with the class names of all the modules of the patched model."""
@@ -30,10 +46,10 @@ class FastForm(nn.Module):
         return _new, (original, form), self.__getstate__()
 
 
-_JOINT_CLASSES: dict[tuple[type, type], type[FastForm]] = {}
+_JOINT_CLASSES: dict[tuple[type, type], Any] = {}
 
 
-def with_form(original: type, form: type) -> type[FastForm]:
+def with_form(original: type, form: type) -> Any:
     """The subclass of both, made once for each pair."""
     if (bases := (form, original)) not in _JOINT_CLASSES:
         _JOINT_CLASSES[bases] = type(f"Fast{original.__name__}", bases, {})

@@ -1,17 +1,15 @@
 """OpenNMT-py. Its 2.x releases put time first in outputs and in `src_map`; 3.x puts the batch first."""
 
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastdims.nn.patching.fast_form import FastForm
-from fastdims.ops.additive_attention import additive_attention
-from fastdims.ops.masks import length_mask
-from fastdims.ops.pointer.loss import pointer_generator_loss
+from fastdims.nn.patching.fast_form import FastForm, Mismatch
+from fastdims.ops import additive_attention, pointer_generator_loss
 
 
 class _Projected(NamedTuple):
@@ -34,7 +32,9 @@ class _GlobalAttention(FastForm):
 
     @contextmanager
     def reusing_keys(self) -> Iterator[None]:
-        """Project a memory once, not at each decoder step. Meant for one forward pass of the model.
+        """Project a memory once, not at each decoder step.
+
+        A patched `InputFeedRNNDecoder` does this itself. The weights must not change inside the block.
 
         Example:
             >>> with model.decoder.attn.reusing_keys():
@@ -47,11 +47,12 @@ class _GlobalAttention(FastForm):
             self._reuses_keys, self._projected = False, None
 
     def _keys(self, memory: Tensor) -> Tensor:
-        if not self._reuses_keys:
+        if not self._reuses_keys or memory.is_inference():  # which does not count its changes
             return self.linear_context(memory)
         # Decoders pass a new view of the same memory at each step.
         view = (
             memory.data_ptr(),
+            memory._version,
             memory.shape,
             memory.stride(),
             memory.requires_grad,
@@ -63,7 +64,8 @@ class _GlobalAttention(FastForm):
 
     def _attend(self, state: Tensor, memory: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         queries = state.unsqueeze(1) if state.dim() == 2 else state
-        mask = None if lengths is None else length_mask(lengths.to(memory.device), memory.shape[1])
+        positions = torch.arange(memory.shape[1], device=memory.device)
+        mask = None if lengths is None else positions < lengths.to(memory.device)[:, None]
         context, attention = additive_attention(
             query=self.linear_query(queries),
             keys=self._keys(memory),
@@ -109,7 +111,29 @@ class GlobalAttention3(_GlobalAttention):
         return self._attend(src, enc_out, src_len)
 
 
-class _CopyGenerator(FastForm):
+class InputFeedRNNDecoder(FastForm):
+    """Runs the decoder's own code, so it needs no trial."""
+
+    replaces = "InputFeedRNNDecoder"
+    description = "OpenNMT-py InputFeedRNNDecoder; it projects the memory once, not at each step"
+
+    @classmethod
+    def _check(cls, module: Any) -> None:
+        if not any(isinstance(child, _GlobalAttention) for child in module.children()):
+            raise Mismatch("it gains only with a swapped attention")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for child in self.children():
+                if isinstance(child, _GlobalAttention):
+                    stack.enter_context(child.reusing_keys())
+            return super().forward(*args, **kwargs)
+
+    def _trials(self) -> Iterator[tuple[Any, ...]]:
+        return iter(())
+
+
+class CopyGenerator(FastForm):
     replaces = "CopyGenerator"
     layers: ClassVar = dict.fromkeys(("linear", "linear_copy"), nn.Linear)
     linear: nn.Linear
@@ -130,7 +154,7 @@ class _CopyGenerator(FastForm):
         raise NotImplementedError
 
 
-class CopyGenerator2(_CopyGenerator):
+class CopyGenerator2(CopyGenerator):
     description = "OpenNMT-py 2 CopyGenerator"
 
     def _by_slot(self, attn: Tensor, src_map: Tensor) -> Tensor:
@@ -140,7 +164,7 @@ class CopyGenerator2(_CopyGenerator):
         yield torch.randn(6, self.linear.in_features), torch.rand(6, 5), torch.rand(5, 2, 4)
 
 
-class CopyGenerator3(_CopyGenerator):
+class CopyGenerator3(CopyGenerator):
     """Its hidden states and results are batch first, but it reads the attention time first.
 
     That is how the input-feeding decoder stacks it. The Transformer decoders give it batch first, so beside
@@ -180,7 +204,7 @@ class BatchFirstCopyGenerator3(CopyGenerator3):
 
 class CopyGeneratorLoss(FastForm):
     replaces = "CopyGeneratorLoss"
-    description = "OpenNMT-py CopyGeneratorLoss; its `fused` method needs no dense scores"
+    description = "OpenNMT-py CopyGeneratorLoss"
     vocab_size: int
     force_copy: bool
     unk_index: int
@@ -216,7 +240,7 @@ class CopyGeneratorLoss(FastForm):
         Example:
             >>> loss = criterion.fused(model.generator, hidden, attn, src_map, align, target).sum()
         """
-        if not isinstance(generator, _CopyGenerator):
+        if not isinstance(generator, CopyGenerator):
             raise TypeError("generator must be a CopyGenerator that fastdims.patch has swapped")
         copy_logit = generator.linear_copy(hidden)
         slots = generator._by_slot(attn * copy_logit.sigmoid(), src_map)
@@ -251,6 +275,7 @@ class CopyGeneratorLoss(FastForm):
 FORMS = (
     GlobalAttention2,
     GlobalAttention3,
+    InputFeedRNNDecoder,
     CopyGenerator2,
     CopyGenerator3,
     BatchFirstCopyGenerator3,

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastdims.nn.patching.fast_form import FastForm
-from fastdims.ops.additive_attention import additive_attention
-from fastdims.ops.bilstm import bilstm
-from fastdims.ops.pointer.loss import pointer_generator_loss
+from fastdims.nn.patching.packed_lstm import lstm_weights
+from fastdims.ops import additive_attention, bilstm, pointer_generator_loss
 
 State = tuple[Tensor, Tensor]
 """An LSTM's hidden and cell states."""
@@ -41,10 +40,6 @@ def _trial_memory(size: int) -> _Memory:
     return _Memory(outputs=torch.randn(2, 5, size), keys=torch.randn(10, size), mask=mask)
 
 
-def _lstm_weights(lstm: nn.LSTM, suffix: str = "") -> list[Tensor]:
-    return [getattr(lstm, f"{name}_l0{suffix}") for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")]
-
-
 class Encoder(FastForm):
     replaces = "Encoder"
     description = "pointer_summarizer Encoder"
@@ -56,7 +51,7 @@ class Encoder(FastForm):
     def forward(self, input: Tensor, seq_lens: Any) -> tuple[Tensor, Tensor, State]:
         lengths = torch.as_tensor(seq_lens, dtype=torch.int64)
         words = self.embedding(input[:, : int(lengths.max())])
-        weights = _lstm_weights(self.lstm) + _lstm_weights(self.lstm, "_reverse")
+        weights = lstm_weights(self.lstm)
         outputs, hidden, cell = bilstm(words, lengths.to(words.device), weights)
         outputs = outputs.contiguous()
         return outputs, self.W_h(outputs.flatten(0, 1)), (hidden.transpose(0, 1), cell.transpose(0, 1))
@@ -105,7 +100,7 @@ class Attention(FastForm):
 
 class Decoder(FastForm):
     replaces = "Decoder"
-    description = "pointer_summarizer Decoder; its `losses` method needs no dense distribution"
+    description = "pointer_summarizer Decoder"
     layers: ClassVar = {"embedding": nn.Embedding, "lstm": nn.LSTM} | dict.fromkeys(
         ("x_context", "p_gen_linear", "out1", "out2"), nn.Linear
     )
@@ -217,7 +212,7 @@ class Decoder(FastForm):
         if primed:
             _, _, coverage = self.attention_network(torch.cat(state, 1), *memory, coverage)
         lstm_input = self.x_context(torch.cat([context, word], 1))
-        hidden, cell = torch.lstm_cell(lstm_input, state, *_lstm_weights(self.lstm))
+        hidden, cell = torch.lstm_cell(lstm_input, state, *lstm_weights(self.lstm))
         context, attention, updated = self.attention_network(torch.cat([hidden, cell], 1), *memory, coverage)
         return _Step(lstm_input, hidden, cell, context, attention), coverage if primed else updated
 

@@ -1,5 +1,11 @@
 """Each test runs on the stand-ins, and on the real repositories that the options point to."""
 
+from pathlib import Path
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fairseq", type=Path, help="a checkout of facebookresearch/fairseq")
+
 
 def pytest_generate_tests(metafunc):
     option = metafunc.config.getoption

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 import fastdims
-from bench.drop_in import repositories
-from bench.drop_in.models import Articles, OpenNMT
+from bench.drop_in.batches import Articles
+from tests.nn.patching import stand_ins
+from tests.nn.patching.models import OpenNMT
 from tests.nn.patching.twins import assert_checkpoints_cross, assert_same_results, twins
 from tests.oracle import assert_near
 
 
 def models(source, device, force_copy=False):
-    model = OpenNMT(repositories.opennmt(source), 40, 6, 20, force_copy)
+    model = OpenNMT(stand_ins.opennmt(source), 40, 6, 20, force_copy)
     return twins(model, device, ["attn", "generator", "criterion"])
 
 
@@ -49,7 +50,7 @@ def test_beside_a_transformer_each_article_gets_what_it_would_alone(
 
 
 def test_a_fork_that_reads_attention_batch_first_still_does():
-    class Mended(repositories.opennmt(2).CopyGenerator):
+    class Mended(stand_ins.opennmt(2).CopyGenerator):
         def forward(self, hidden, attn, src_map):
             articles = zip(
                 hidden.chunk(len(src_map)), attn.chunk(len(src_map)), src_map[:, :, None], strict=True
@@ -71,7 +72,7 @@ def test_attention_over_all_steps_at_once(opennmt_source, backend, device):
 
 
 def test_coverage_is_left_to_the_original(opennmt_source, device):
-    attention = repositories.opennmt(opennmt_source).GlobalAttention(8, attn_type="mlp")
+    attention = stand_ins.opennmt(opennmt_source).GlobalAttention(8, attn_type="mlp")
     attention.linear_cover = torch.nn.Linear(1, 8, bias=False)
     state, memory, coverage = torch.randn(2, 8), torch.randn(2, 5, 8), torch.rand(2, 5)
     expected = attention(state, memory.clone(), None, coverage)
@@ -100,6 +101,32 @@ def test_keys_are_reused_only_for_the_same_memory_and_block():
     assert len(projections) == 3
 
 
+class InputFeedRNNDecoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attn = stand_ins.opennmt(3).GlobalAttention(8)
+
+    def forward(self, state, memory, halve_at):
+        for step in range(4):
+            if step == halve_at:
+                memory.mul_(0.5)
+            state, _ = self.attn(state, memory)
+        return state
+
+
+@pytest.mark.parametrize(("halve_at", "projections"), [(None, 1), (2, 2)])
+def test_a_decoder_projects_its_memory_again_only_if_that_changes(halve_at, projections):
+    decoder, calls = InputFeedRNNDecoder().requires_grad_(False), []
+    state, memory = torch.randn(2, 8), torch.randn(2, 5, 8)
+    expected = decoder(state, memory.clone(), halve_at)
+    assert not fastdims.patch(decoder).left
+    with torch.inference_mode():
+        torch.testing.assert_close(decoder(state, memory.clone(), halve_at), expected)
+    decoder.attn.linear_context.register_forward_hook(lambda *_: calls.append(1))
+    torch.testing.assert_close(decoder(state, memory, halve_at), expected)
+    assert len(calls) == projections
+
+
 def test_checkpoints_load_both_ways(opennmt_source, device):
     assert_checkpoints_cross(*models(opennmt_source, device))
 
@@ -107,8 +134,8 @@ def test_checkpoints_load_both_ways(opennmt_source, device):
 def test_the_stand_in_is_faithful(opennmt_source):
     if isinstance(opennmt_source, int):
         pytest.skip("compares a real release, from --opennmt, with its stand-in")
-    real = repositories.opennmt(opennmt_source)
-    model, stand_in = OpenNMT(real, 40, 6, 20), OpenNMT(repositories.opennmt(real.major), 40, 6, 20)
+    real = stand_ins.opennmt(opennmt_source)
+    model, stand_in = OpenNMT(real, 40, 6, 20), OpenNMT(stand_ins.opennmt(real.major), 40, 6, 20)
     stand_in.load_state_dict(model.state_dict())
     batch = Articles.random(3, 8, 4, 40, "cpu")
     assert_same_results(stand_in(batch), model(batch), stand_in, model)

@@ -32,9 +32,11 @@ def test_recurrent_decoders_keep_their_loss_and_gradients(opennmt_release, decod
     onmt = repositories.opennmt(opennmt_release)
     patched, original = CopyTask(onmt, decoder, **options), CopyTask(onmt, decoder, **options)
     original.load_state_dict(patched.state_dict())
-    assert not fastdims.patch(patched).left
+    report = fastdims.patch(patched)
+    assert set(report.left) <= {"loss"} and ("loss" in report.swapped) == patched.copies
     words = sentences(batch_size)
-    (actual, _), (expected, _) = patched(words), original.double()(words)
+    (actual, accuracy), (expected, expected_accuracy) = patched(words), original.double()(words)
+    assert accuracy == expected_accuracy
     assert_near(actual, expected, torch.float32)
     (actual + expected).backward()
     for (name, weight), twin in zip(patched.named_parameters(), original.parameters(), strict=True):

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 import fastdims
-from bench.drop_in import stand_ins
+from tests.nn.patching import stand_ins
 
 TWO, THREE = stand_ins.opennmt(2), stand_ins.opennmt(3)
-SUMMARIZER = stand_ins.pointer_summarizer(40, 6, 10, is_coverage=False)
+SUMMARIZER = stand_ins.pointer_summarizer(None, vocab_size=40, emb_dim=6, hidden_dim=10, is_coverage=False)
 
 
 class Generator(TWO.CopyGenerator):
@@ -68,9 +68,19 @@ def test_an_object_that_holds_modules():
     shared = generator()
     report = fastdims.patch(SimpleNamespace(first=shared, again=shared, steps=3))
     assert (list(report.swapped), report.left) == (["first"], {})
-    assert str(fastdims.patch(nn.Linear(2, 2))) == "found no module that fastdims knows"
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module"):
         fastdims.patch("model.pt")
+
+
+class Encoder(nn.Module):
+    """Another library's."""
+
+
+@pytest.mark.parametrize("model", [nn.Linear(2, 2), nn.LSTM(2, 2), Encoder()], ids=lambda m: type(m).__name__)
+def test_with_nothing_to_swap_the_report_points_to_the_other_routes(model):
+    report = fastdims.patch(model)
+    assert not report.swapped
+    assert "fastdims.with_copy_head" in str(report) and "fastdims.ops.pointer_generator_loss" in str(report)
 
 
 class Sharpened(Generator):

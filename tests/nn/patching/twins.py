@@ -1,6 +1,7 @@
 """A model in float64 as its authors wrote it, beside a patched copy."""
 
 import io
+from contextlib import contextmanager
 from copy import deepcopy
 
 import torch
@@ -37,3 +38,16 @@ def assert_checkpoints_cross(patched, original):
         loader.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
         assert list(saver.state_dict()) == list(loader.state_dict())
         assert all((a == b).all() for a, b in zip(saver.parameters(), loader.parameters(), strict=True))
+
+
+@contextmanager
+def saved_tensor_shapes():
+    """Gives the set of the shapes of what autograd keeps inside the block."""
+    shapes = set()
+
+    def record(tensor):
+        shapes.add(tuple(tensor.shape))
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
+        yield shapes

@@ -1,37 +1,12 @@
-"""A summariser from each repository's modules, with its loss as they take it and as `patch` allows."""
+"""A summariser from each repository's modules, with the dense loss or with a loop of the user's own."""
 
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-UNK, PAD = 0, 1
-
-
-class Articles(NamedTuple):
-    source: Tensor
-    """[B, S], longest row first. Ids from the vocabulary's size up are source-only words."""
-    lengths: list[int]
-    target: Tensor
-    """[B, T], of which half the words are from the source."""
-    vocabulary: int
-
-    @classmethod
-    def random(cls, rows: int, source: int, target: int, vocabulary: int, device: Any) -> "Articles":
-        """Rows have from three quarters of the full source, and from half of the full target."""
-        generator = torch.Generator().manual_seed(0)
-        words = torch.randint(2, vocabulary, (rows, source), generator=generator)
-        words[:, 1::20] = vocabulary + torch.arange(len(words[0, 1::20]))
-        lengths = torch.linspace(source, 0.75 * source, rows).long()
-        summary = torch.randint(2, vocabulary, (rows, target), generator=generator)
-        summary[:, ::2] = words[:, : (target + 1) // 2]
-        words[torch.arange(source) >= lengths[:, None]] = PAD
-        summary[torch.arange(target) >= torch.linspace(target, target / 2, rows)[:, None]] = PAD
-        return cls(words.to(device), lengths.tolist(), summary.to(device), vocabulary)
-
-    def known(self, words: Tensor) -> Tensor:
-        return words.where(words < self.vocabulary, UNK)
+from bench.drop_in.batches import PAD, Articles
 
 
 class PointerSummarizer(nn.Module):

@@ -10,9 +10,23 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from bench.baseline.attention import additive_attention
+from bench.drop_in import repositories
+from tests.nn.patching import loss_stand_ins
 
 
-def opennmt(major: int) -> SimpleNamespace:
+def opennmt(source):
+    """`source` is the major version of a stand-in, or a folder that holds the real `onmt/`."""
+    return _opennmt(source) if isinstance(source, int) else repositories.opennmt(source)
+
+
+def pointer_summarizer(checkout, **settings):
+    """Their `model` module, or with no `checkout` the stand-in. `settings` are entries of their `config`."""
+    if checkout is None:
+        return _pointer_summarizer(**settings)
+    return repositories.pointer_summarizer(checkout, "model", **settings)
+
+
+def _opennmt(major: int) -> SimpleNamespace:
     class GlobalAttention(nn.Module):
         def __init__(self, dim, attn_type="mlp"):
             super().__init__()
@@ -72,10 +86,13 @@ def opennmt(major: int) -> SimpleNamespace:
         GlobalAttention=GlobalAttention,
         CopyGenerator=CopyGenerator,
         CopyGeneratorLoss=CopyGeneratorLoss,
+        LossCompute=loss_stand_ins.CommonCopyGeneratorLossCompute
+        if major == 2
+        else loss_stand_ins.LossCompute,
     )
 
 
-def pointer_summarizer(vocab_size: int, emb_dim: int, hidden_dim: int, is_coverage: bool) -> SimpleNamespace:
+def _pointer_summarizer(vocab_size: int, emb_dim: int, hidden_dim: int, is_coverage: bool) -> SimpleNamespace:
     wide = 2 * hidden_dim
 
     class Encoder(nn.Module):
