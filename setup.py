@@ -103,7 +103,7 @@ class CpuExtension(NinjaExtension):
         self.extra_flags = shlex.split(os.environ.get("CXXFLAGS", ""))
 
     def compile_command(self, source: Path) -> list[str]:
-        flags = ["-O2", "-ffp-contract=fast", "-fno-math-errno"]
+        flags = ["-O2", "-ffp-contract=fast", "-fno-math-errno", "-finline-limit=1000"]
         if source.name == "bindings.cpp":
             flags = ["-O1", f"-DFASTDIMS_MODULE=_{self.instruction_set}", *python_includes()]
         return [

@@ -86,13 +86,14 @@ void run_forward(const Sweep& sweep, const ForwardWeights& weights, BilstmTrace<
                    .hidden = hidden[member]});
         copy(sweep.at(trace.output, width, member, step), hidden[member], width);
         if (!trace.gates) continue;
-        copy(sweep.at(trace.gates, 4 * width, member, step), step_sums[member], 4 * width);
-        copy(sweep.at(trace.cells, width, member, step), cell[member], width);
+        copy_past_cache(sweep.at(trace.gates, 4 * width, member, step), step_sums[member], 4 * width);
+        copy_past_cache(sweep.at(trace.cells, width, member, step), cell[member], width);
       }
       step_sums = step_sums.from(running);
     }
   }
 
+  finish_streaming();
   for (Index member = 0; member < group.size(); ++member) {
     copy(sweep.last(last.hidden, member), hidden[member], width);
     copy(sweep.last(last.cell, member), cell[member], width);
@@ -148,7 +149,6 @@ void run_backward(const Sweep& sweep, const BackwardWeights& weights, BilstmTrac
         tokens.push_back(sweep.token(member, step));
         copy(inputs[first + member], layer.x + tokens.back() * input_width, input_width);
         copy(inputs[first + member] + input_width, earlier(trace.output), width);
-        if (step > 0) prefetch(sweep.at(trace.gates, 4 * width, member, step - 1), 4 * width);
       }
       if (step > 0) weights.recurrent.multiply(running, strided(d_sums.from(first)), d_hidden);
     }

@@ -6,26 +6,42 @@
 namespace fastdims {
 namespace {
 
-// A block of each of the three matrices fits in the second-level cache together.
-constexpr Index kBlockRows = 40 * kTileRows, kBlockColumns = 256, kBlockDepth = 128;
+// A task packs the right side of its block, which fits in the second-level cache, and passes strips of rows by it.
+constexpr Index kBlockRows = 160 * kTileRows, kBlockColumns = 256, kBlockDepth = 256, kStripRows = 8 * kTileRows;
+
+// These rows of a matrix, if their `used` floats lie close enough together to fetch them as one stretch.
+Upcoming upcoming_rows(Strided first, Index rows, Index used) {
+  const bool is_dense = rows > 0 && first.column_stride == 1 && first.row_stride <= 2 * used;
+  return is_dense ? Upcoming{first.data, rows * first.row_stride} : Upcoming{};
+}
 
 void multiply_block(const Matmul& job, Index matrix, Slice rows, Slice columns) {
   const Strided left = job.left[matrix].from(rows.begin), right = job.right[matrix].from(0, columns.begin);
   const Rows out = Rows{job.out, job.columns}.from(matrix * job.rows + rows.begin, columns.begin);
-  const bool left_is_transposed = job.left.first.row_stride == 1 && job.left.first.column_stride != 1;
-  Scratch left_copy(left_is_transposed ? kBlockDepth : 0, rows.size());
+  const bool left_is_transposed = left.row_stride == 1 && left.column_stride != 1;
+  const Scratch left_copy(left_is_transposed ? std::min(job.depth, kBlockDepth) : 0, rows.size());
   ConstRows addend = ConstRows{job.bias, 0}.from(0, columns.begin);
 
   const Index stretches = std::max<Index>(1, divide_up(job.depth, kBlockDepth));
-  for (Index stretch = 0; stretch < stretches; ++stretch) {
+  for (Index stretch = 0; stretch < stretches; ++stretch, addend = out) {
     const Slice depth(job.depth, stretches, stretch, kLanes);
+    const PackedMatrix packed(right.from(depth.begin), depth.size(), columns.size());
     Strided part = left.from(0, depth.begin);
-    if (left_is_transposed) {
+    Upcomings next_stretch = {};
+    if (left_is_transposed) {  // as for a weight's gradient, whose depth is the batch
       copy_matrix(left_copy, {part.data, part.column_stride, 1}, depth.size(), rows.size());
       part = transposed(left_copy);
+      const Index next = std::min(depth.size(), job.depth - depth.end);
+      next_stretch = {upcoming_rows({left.from(0, depth.end).data, left.column_stride, 1}, next, rows.size()),
+                      upcoming_rows(right.from(depth.end), next, columns.size())};
     }
-    PackedMatrix(right.from(depth.begin), depth.size(), columns.size()).multiply(rows.size(), part, out, addend);
-    addend = out;
+    const Index strip_rows = next_stretch[0].length || next_stretch[1].length ? rows.size() : kStripRows;
+    for (Index row = 0; row < rows.size(); row += strip_rows) {
+      const Index count = std::min(strip_rows, rows.size() - row), next = std::min(count, rows.size() - row - count);
+      const Upcomings next_strip = {upcoming_rows(part.from(row + count), next, depth.size()),
+                                    upcoming_rows(strided(out.from(row + count)), next, columns.size())};
+      packed.multiply(count, part.from(row), out.from(row), addend.from(row), next ? next_strip : next_stretch);
+    }
   }
 }
 
@@ -34,7 +50,9 @@ void multiply_block(const Matmul& job, Index matrix, Slice rows, Slice columns) 
 void matmul(const Matmul& job, int threads) {
   if (job.batch == 0 || job.rows == 0 || job.columns == 0) return;
   Team::gather(threads, double(job.batch) * (job.rows + 8) * job.columns * job.depth, [&](Team& team) {
-    Index row_blocks = divide_up(job.rows, kBlockRows), column_blocks = divide_up(job.columns, kBlockColumns);
+    // A transposed left side is copied, and that copy must fit in the cache too.
+    const Index block_rows = job.left.first.column_stride == 1 ? kBlockRows : kBlockRows / 3;
+    Index row_blocks = divide_up(job.rows, block_rows), column_blocks = divide_up(job.columns, kBlockColumns);
     // Cut further, along the longer side, until the threads can share the blocks evenly.
     auto is_uneven = [&](Index blocks) { return blocks < team.shares() && blocks % team.size() != 0; };
     while (is_uneven(job.batch * row_blocks * column_blocks)) {

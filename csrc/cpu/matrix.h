@@ -76,6 +76,12 @@ FASTDIMS_INLINE void copy(float* to, const float* from, Index length) {
   for_each_vector(length, [&](auto lanes) { lanes.store(to, lanes.load(from)); });
 }
 
+// For what will not be read soon. Call finish_streaming after the last.
+FASTDIMS_INLINE void copy_past_cache(float* to, const float* from, Index length) {
+  if (reinterpret_cast<Index>(to) % kCacheLine || length % kLineFloats) return copy(to, from, length);
+  for (Index offset = 0; offset < length; offset += kLanes) stream(to + offset, load(from + offset));
+}
+
 inline void clear(float* array, Index length) { std::fill_n(array, length, 0.f); }
 
 // Asks for floats that are about to be used.

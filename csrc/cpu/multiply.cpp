@@ -3,17 +3,36 @@
 namespace fastdims {
 namespace {
 
+constexpr Index kRound = 4;  // steps along the depth from one prefetch to the next
+
+// Walks through upcoming memory by at most a cache line a round. A burst of prefetches would stall the core.
+struct Fetcher {
+  std::uintptr_t address;
+  Index step;
+
+  Fetcher(Upcoming upcoming, Index rounds, const void* harmless)
+      : address(reinterpret_cast<std::uintptr_t>(upcoming.length ? upcoming.data : harmless)),
+        step(upcoming.length && rounds ? std::min(kCacheLine, divide_up(upcoming.length * sizeof(float), rounds)) : 0) {}
+
+  FASTDIMS_INLINE void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += step;
+  }
+};
+
 // Where a tile lies in the product. Only its last vector may be partial.
 struct Tile {
   Index row, column;
   int last_lanes;
+  Fetcher first_fetcher, second_fetcher;
 };
 
 template <int height, int vectors, bool partial>
-__attribute__((flatten)) void multiply_tile(const Product& product, Tile tile) {
+__attribute__((flatten)) void multiply_tile(const Product& product, Tile& tile) {
   auto is_partial = [](int vector) { return partial && vector == vectors - 1; };
+  const int last_lanes = tile.last_lanes;
   auto load_vector = [&](const float* row, int vector) {
-    return is_partial(vector) ? load_first(row + vector * kLanes, tile.last_lanes) : load(row + vector * kLanes);
+    return is_partial(vector) ? load_first(row + vector * kLanes, last_lanes) : load(row + vector * kLanes);
   };
   auto for_each_sum = [](auto body) {  // unrolled, so that the sums stay in registers
 #pragma GCC unroll 8
@@ -28,14 +47,23 @@ __attribute__((flatten)) void multiply_tile(const Product& product, Tile tile) {
   const ConstRows right = product.right.from(0, tile.column);
   const float* left_column = left.data;
   const float* right_row = right.data;
-#pragma GCC unroll 2
-  for (Index remaining = product.depth; remaining > 0; --remaining) {
+  auto step = [&] {
     for_each_sum([&](int row, int vector) {
       sums[row][vector] += left_column[row * left.row_stride] * load_vector(right_row, vector);
     });
     left_column += left.column_stride;
     right_row += right.stride;
+  };
+  Fetcher first_fetcher = tile.first_fetcher, second_fetcher = tile.second_fetcher;
+  for (Index rounds = product.depth / kRound; rounds > 0; --rounds) {
+    first_fetcher.advance();
+    second_fetcher.advance();
+#pragma GCC unroll 4
+    for (Index index = 0; index < kRound; ++index) step();
   }
+  for (Index rest = product.depth % kRound; rest > 0; --rest) step();
+  tile.first_fetcher = first_fetcher;
+  tile.second_fetcher = second_fetcher;
 
   // What is added comes last: the products then need not wait for it, and are not rounded to its size.
   if (product.row_bias) for_each_sum([&](int row, int vector) { sums[row][vector] += product.row_bias[tile.row + row]; });
@@ -44,11 +72,11 @@ __attribute__((flatten)) void multiply_tile(const Product& product, Tile tile) {
   const Rows out = product.out.from(tile.row, tile.column);
   for_each_sum([&](int row, int vector) {
     float* to = out[row] + vector * kLanes;
-    is_partial(vector) ? store_first(to, sums[row][vector], tile.last_lanes) : store(to, sums[row][vector]);
+    is_partial(vector) ? store_first(to, sums[row][vector], last_lanes) : store(to, sums[row][vector]);
   });
 }
 
-using TileFunction = void (*)(const Product&, Tile);
+using TileFunction = void (*)(const Product&, Tile&);
 
 template <bool partial, int... shape>
 constexpr std::array<TileFunction, sizeof...(shape)> tile_functions(std::integer_sequence<int, shape...>) {
@@ -88,22 +116,22 @@ void transpose_block(Rows to, ConstRows from, int rows, int columns) {
 void multiply(const Product& product) {
   if (product.rows == 0 || product.columns == 0) return;
   const Index tiles = divide_up(product.rows, kTileRows) * divide_up(product.columns, kPanelWidth);
-  const Index most_upcoming = std::max(product.upcoming[0].length, product.upcoming[1].length);
-  const Index fetched_a_tile = most_upcoming ? round_up(divide_up(most_upcoming, tiles), kLineFloats) : 0;
-  Index fetched = 0;
+  const Index rounds = tiles * (product.depth / kRound);
+  Tile tile{.row = 0,
+            .column = 0,
+            .last_lanes = 0,
+            .first_fetcher = {product.upcoming[0], rounds, &product},
+            .second_fetcher = {product.upcoming[1], rounds, &product}};
 
-  for (Index column = 0; column < product.columns;) {
-    const Index vectors = next_piece(divide_up(product.columns - column, kLanes), kTileVectors);
-    const int last_lanes = std::min<Index>(kLanes, product.columns - column - (vectors - 1) * kLanes);
-    for (Index row = 0; row < product.rows;) {
-      for (auto [data, length] : product.upcoming)
-        if (fetched < length) prefetch(data + fetched, std::min(fetched_a_tile, length - fetched));
-      fetched += fetched_a_tile;
-      const Index height = next_piece(product.rows - row, kTileRows);
-      tile_function(height, vectors, last_lanes < kLanes)(product, {row, column, last_lanes});
-      row += height;
+  while (tile.column < product.columns) {
+    const Index remaining = product.columns - tile.column, vectors = next_piece(divide_up(remaining, kLanes), kTileVectors);
+    tile.last_lanes = std::min<Index>(kLanes, remaining - (vectors - 1) * kLanes);
+    for (tile.row = 0; tile.row < product.rows;) {
+      const Index height = next_piece(product.rows - tile.row, kTileRows);
+      tile_function(height, vectors, tile.last_lanes < kLanes)(product, tile);
+      tile.row += height;
     }
-    column += vectors * kLanes;
+    tile.column += vectors * kLanes;
   }
 }
 
@@ -134,15 +162,22 @@ void PackedMatrix::set_rows(Index first_row, Index count, Strided matrix) {
                 std::min(kPanelWidth, columns_ - column));
 }
 
-void PackedMatrix::multiply(Index rows, Strided left, Rows out, ConstRows addend) const {
-  for (Index column = 0; column < columns_; column += kPanelWidth)
+void PackedMatrix::multiply(Index rows, Strided left, Rows out, ConstRows addend, Upcomings upcoming) const {
+  const Index panels = divide_up(columns_, kPanelWidth);
+  for (Index column = 0; column < columns_; column += kPanelWidth) {
+    auto share = [&](Upcoming whole) {
+      const Index length = whole.length / panels;
+      return Upcoming{whole.data + column / kPanelWidth * length, length};
+    };
     fastdims::multiply({.rows = rows,
                         .columns = std::min(kPanelWidth, columns_ - column),
                         .depth = depth_,
                         .left = left,
                         .right = panel(column),
                         .out = out.from(0, column),
-                        .addend = addend.from(0, column)});
+                        .addend = addend.from(0, column),
+                        .upcoming = {share(upcoming[0]), share(upcoming[1])}});
+  }
 }
 
 }  // namespace fastdims

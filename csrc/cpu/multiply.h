@@ -17,6 +17,8 @@ struct Upcoming {
   Index length = 0;
 };
 
+using Upcomings = std::array<Upcoming, 2>;
+
 // out [rows, columns] = left [rows, depth] right [depth, columns] + addend
 struct Product {
   Index rows, columns, depth;
@@ -25,7 +27,7 @@ struct Product {
   Rows out;
   ConstRows addend = {};  // absent, `out` itself, another matrix, or with a stride of 0 a bias
   const float* row_bias = nullptr;  // [rows]: added to each column
-  std::array<Upcoming, 2> upcoming = {};
+  Upcomings upcoming = {};
 };
 
 void multiply(const Product& product);
@@ -42,7 +44,7 @@ class PackedMatrix {
   // Fills `count` of its rows, from `first_row` on.
   void set_rows(Index first_row, Index count, Strided matrix);
   // out = left this + addend
-  void multiply(Index rows, Strided left, Rows out, ConstRows addend = {}) const;
+  void multiply(Index rows, Strided left, Rows out, ConstRows addend = {}, Upcomings upcoming = {}) const;
 
  private:
   Rows panel(Index first_column) const { return panels_.from(first_column / kPanelWidth * depth_); }

@@ -97,6 +97,23 @@ FASTDIMS_INLINE bool any_above(Vector a, Vector b) { return _mm_movemask_ps(_mm_
 
 #endif
 
+// Stores to an aligned address without first reading it into the cache. Call finish_streaming after the last.
+FASTDIMS_INLINE void stream(float* to, Vector value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, value);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, value);
+#else
+  store(to, value);
+#endif
+}
+
+FASTDIMS_INLINE void finish_streaming() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
+
 // Tells the core that this thread is only waiting.
 FASTDIMS_INLINE void relax() {
 #if defined(__x86_64__)
@@ -138,7 +155,7 @@ struct PartVector {
 
 // Calls body(lanes) for each vector of `length` floats. Lanes past the end load as 0 and are not stored.
 template <class Body>
-__attribute__((flatten)) FASTDIMS_INLINE void for_each_vector(Index length, Body body) {
+FASTDIMS_INLINE void for_each_vector(Index length, Body body) {
   Index offset = 0;
   for (; offset + kLanes <= length; offset += kLanes) body(WholeVector{offset});
   if (offset < length) body(PartVector{offset, int(length - offset)});
