@@ -26,7 +26,7 @@ void Beams::advance(const float* log_probs, const Index* ids) {
   std::swap(beams_, earlier_);
   ++written_;
   Index rank = 0, kept = 0;
-  for (auto [total, candidate] : std::move(best).best_first()) {
+  for (auto [total, candidate] : best.best_first()) {
     const Index parent = candidate / k, word = ids[candidate];
     const bool may_finish = rank++ < count;
     if (word == rules_.eos) {

@@ -23,32 +23,23 @@ inline bool ranks_before(Scored a, Scored b) {
 
 class BestK {
  public:
-  explicit BestK(Index k) : k_(k) { heap_.reserve(k); }
+  explicit BestK(Index k) : k_(k) { best_.reserve(k); }
 
   // A score under this cannot get in.
-  float threshold() const { return std::ssize(heap_) < k_ ? -kInfinity : heap_.front().score; }
+  float threshold() const { return std::ssize(best_) < k_ ? -kInfinity : best_.back().score; }
+  const std::vector<Scored>& best_first() const { return best_; }
 
   void offer(Scored candidate) {
-    if (std::ssize(heap_) == k_) {
-      if (!ranks_before(candidate, heap_.front())) return;
-      std::ranges::pop_heap(heap_, kOrder);
-      heap_.pop_back();
-    }
-    heap_.push_back(candidate);
-    std::ranges::push_heap(heap_, kOrder);
-  }
-
-  const std::vector<Scored>& in_any_order() const { return heap_; }
-  std::vector<Scored> best_first() && {
-    std::ranges::sort_heap(heap_, kOrder);
-    return std::move(heap_);
+    if (std::ssize(best_) < k_) best_.push_back(candidate);
+    else if (!ranks_before(candidate, best_.back())) return;
+    Index rank = best_.size() - 1;
+    for (; rank > 0 && ranks_before(candidate, best_[rank - 1]); --rank) best_[rank] = best_[rank - 1];
+    best_[rank] = candidate;
   }
 
  private:
-  static constexpr auto kOrder = [](Scored a, Scored b) { return ranks_before(a, b); };
-
   Index k_;
-  std::vector<Scored> heap_;  // with the worst on top
+  std::vector<Scored> best_;
 };
 
 }  // namespace fastdims

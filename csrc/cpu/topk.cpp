@@ -96,12 +96,12 @@ constexpr int word_of_lane(int lane) { return lane / kNarrowRows; }
 
 // The products of kNarrowWords words, `word_stride` floats apart, with kNarrowRows rows.
 FASTDIMS_INLINE Vector narrow_products(const float* weights, Index word_stride, ConstRows hidden, Index width) {
-  constexpr Index kFetchAhead = 1024;  // floats
+  constexpr Index kFetchAhead = 2048;  // floats, fetched in the order in which they lie
   Vector sums[kLanes] = {};
   for_each_vector(width, [&](auto lanes) {
 #pragma GCC unroll 4
     for (int word = 0; word < kNarrowWords; ++word) {
-      __builtin_prefetch(weights + word * word_stride + lanes.offset + kFetchAhead);
+      __builtin_prefetch(weights + kFetchAhead + lanes.offset * kNarrowWords + word * kLanes);
       const Vector weight = lanes.load(weights + word * word_stride);
 #pragma GCC unroll 4
       for (int row = 0; row < kNarrowRows; ++row) sums[word * kNarrowRows + row] += weight * lanes.load(hidden[row]);
@@ -162,7 +162,7 @@ void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const F
 
   BestK best(k);
   for (Index slice = 0; slice < slices; ++slice)
-    for (auto [logit, word] : findings[slice * stride].logits.in_any_order())
+    for (auto [logit, word] : findings[slice * stride].logits.best_first())
       if (!std::ranges::binary_search(source.ids, word)) best.offer({generate + logit, word});
 
   std::vector<float> masses(source.ids.size());
@@ -177,7 +177,7 @@ void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const F
     best.offer({log_add_exp(generated, copied), word});
   }
 
-  std::vector<Scored> ranked = std::move(best).best_first();
+  std::vector<Scored> ranked = best.best_first();
   ranked.resize(k, {-kInfinity, 0});
   for (Index rank = 0; rank < k; ++rank) {
     query.log_probs[rank] = ranked[rank].score;
