@@ -3,11 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from fastdims.video.picture import Orientation
 
 _START_CODE = b"\0\0\1"
+_H264_IDR = 5
 _ORIENTATION_MESSAGE = 47  # H.264 and H.265, annex D
 # Everything before the first group or picture is the sequence's header.
 _MPEG_PICTURE = re.compile(rb"\x00\x00\x01[\x00\xb8]")
@@ -32,6 +34,7 @@ class History:
 
     headers: list[Header] = field(default_factory=list)
     orientations: list[tuple[int, Orientation]] = field(default_factory=list)  # from that packet on
+    opens_with_idr: bool = False  # H.264's first picture, so none that follows refers to anything earlier
 
     @property
     def headers_change(self) -> bool:
@@ -124,7 +127,8 @@ class _Mpeg(Parser):
         return True
 
 
-class _NalSyntax(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class _NalSyntax:
     kinds: list[int]  # the unit's type, for each value of its first byte
     slices: range
     parents: tuple[int, ...]  # video and sequence parameter sets
@@ -133,9 +137,36 @@ class _NalSyntax(NamedTuple):
     header_size: int
     length_size_offset: int  # in the MP4 configuration record
 
+    @cached_property
+    def is_slice(self) -> list[bool]:
+        return [kind in self.slices for kind in self.kinds]
 
-_H264 = _NalSyntax([byte & 31 for byte in range(256)], range(1, 6), (7,), 8, 6, 1, 4)
-_HEVC = _NalSyntax([byte >> 1 & 63 for byte in range(256)], range(32), (32, 33), 34, 39, 2, 21)
+    @cached_property
+    def slice_or_parameters(self) -> re.Pattern[bytes]:
+        """Most packets have no parameter sets, and one search finds their slice."""
+        notable = (*self.slices, *self.parents, self.picture_parameters)
+        first_bytes = bytes(byte for byte, kind in enumerate(self.kinds) if kind in notable)
+        return re.compile(_START_CODE + b"[" + re.escape(first_bytes) + b"]")
+
+
+_H264 = _NalSyntax(
+    kinds=[byte & 31 for byte in range(256)],
+    slices=range(1, 6),
+    parents=(7,),
+    picture_parameters=8,
+    messages=6,
+    header_size=1,
+    length_size_offset=4,
+)
+_HEVC = _NalSyntax(
+    kinds=[byte >> 1 & 63 for byte in range(256)],
+    slices=range(32),
+    parents=(32, 33),
+    picture_parameters=34,
+    messages=39,
+    header_size=2,
+    length_size_offset=21,
+)
 
 
 class NalParser(Parser):
@@ -144,15 +175,11 @@ class NalParser(Parser):
     def __init__(self, codec: str, extradata: bytes) -> None:
         super().__init__()
         self._syntax = syntax = _H264 if codec == "h264" else _HEVC
-        self._is_slice = [kind in syntax.slices for kind in syntax.kinds]
+        self._is_slice = syntax.is_slice
         has_record = len(extradata) > syntax.length_size_offset and not extradata.startswith(
             (b"\0\0\0", _START_CODE)
         )
         self._length_size = (extradata[syntax.length_size_offset] & 3) + 1 if has_record else 0
-        # Most packets have no parameter sets, and one search finds their slice.
-        notable = (*syntax.slices, *syntax.parents, syntax.picture_parameters)
-        first_bytes = bytes(byte for byte, kind in enumerate(syntax.kinds) if kind in notable)
-        self._notable_unit = re.compile(_START_CODE + b"[" + re.escape(first_bytes) + b"]")
 
     def shows_frame(self, number: int, packet: memoryview, keyframe: bool) -> bool:
         """Also adds the packet's parameter sets and orientation to `history`."""
@@ -162,7 +189,9 @@ class NalParser(Parser):
         for unit in self._units_to_first_slice(packet):
             kind = syntax.kinds[unit[0]]
             has_slice, parsed = kind in syntax.slices, parsed + len(unit)
-            if kind in syntax.parents or kind == syntax.picture_parameters:
+            if number == 0 and syntax is _H264 and kind == _H264_IDR:
+                self.history.opens_with_idr = True
+            elif kind in syntax.parents or kind == syntax.picture_parameters:
                 prefix = len(unit).to_bytes(self._length_size) if self._length_size else _START_CODE
                 headers.append(Header(number, prefix + bytes(unit), is_parent=kind in syntax.parents))
             elif kind == syntax.messages and keyframe:
@@ -183,7 +212,7 @@ class NalParser(Parser):
     def _begins_with_slice(self, packet: memoryview) -> bool:
         if self._length_size:
             return len(packet) > self._length_size and self._is_slice[packet[self._length_size]]
-        match = self._notable_unit.search(packet)
+        match = self._syntax.slice_or_parameters.search(packet)
         return match is not None and self._is_slice[packet[match.end() - 1]]
 
     def _units_to_first_slice(self, packet: memoryview) -> Iterator[memoryview]:

@@ -53,7 +53,8 @@ def unreadable_colors(frame: av.VideoFrame, dolby_record: bytes | None) -> str |
         profile, compatibility = struct.unpack_from("2xB4xB", dolby_record)
         dolby_only = profile == 5 or (profile in (10, 20) and not compatibility)
     else:  # a raw stream, or a copy that lost the record: a compatible base layer would name its transfer
-        dolby_only = frame.color_trc == ColorTrc.UNSPECIFIED and bool(side_data(frame, Type.DOVI_METADATA))
+        untagged = frame.color_trc == ColorTrc.UNSPECIFIED and frame.format.name != "yuv420p"
+        dolby_only = untagged and bool(side_data(frame, Type.DOVI_METADATA))
     if dolby_only or frame.colorspace == _DOLBY_MATRIX:
         return (
             "it is Dolby Vision with no compatible base layer, whose colours cannot be read: "

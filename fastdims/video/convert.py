@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, cast
 
 import av
@@ -77,9 +77,15 @@ def _scale(frame: av.VideoFrame, size: Size, deep: bool) -> np.ndarray:
     return np.stack([red, green, blue])
 
 
+@cache
+def _may_be_transparent(pixel_format: str) -> bool:
+    layout = av.VideoFormat(pixel_format)
+    return layout.has_palette or any(component.is_alpha for component in layout.components)
+
+
 def _opaque(frame: av.VideoFrame) -> av.VideoFrame:
     """The frame on a plain ground, if any of it is transparent."""
-    if not frame.format.has_palette and not any(part.is_alpha for part in frame.format.components):
+    if not _may_be_transparent(frame.format.name):
         return frame
     rgba = frame.reformat(format="rgba", **_color_options(frame)).to_ndarray()
     if rgba[..., 3].min() == 255:

@@ -183,6 +183,8 @@ def _doubtful_head(index: FrameIndex) -> bool:
         return True
     if packets.codec not in REORDERING_CODECS:
         return False
+    if packets.history.opens_with_idr and not packets.interlaced:
+        return False
     if index.ordered:
         return packets.interlaced or bool((packets.stamps[index.order[0]] < packets.stamps[0]).any())
     return packets.interlaced or packets.format not in ("mov", "matroska", "flv")

@@ -52,17 +52,21 @@ def display_offsets(path: Path, track: int, samples: int) -> np.ndarray | None:
     """
     with path.open("rb") as file:
         movie = next(_find(file, Box(b"", 0, path.stat().st_size), b"moov"), None)
-        tracks = list(_find(file, movie, b"trak")) if movie else []
-        if not movie or track >= len(tracks) or any(_find(file, movie, b"mvex")):  # mvex: fragments follow
+        parts = list(_boxes(file, movie.start, movie.stop)) if movie else []
+        tracks = [box for box in parts if box.name == b"trak"]
+        if track >= len(tracks) or any(box.name == b"mvex" for box in parts):  # mvex: fragments follow
             return None
-        tables = (b"mdia", b"minf", b"stbl")
-        descriptions = next(_find(file, tracks[track], *tables, b"stsd"), None)
-        if descriptions is None or len(list(_boxes(file, descriptions.start + 8, descriptions.stop))) != 1:
+        parent = next(_find(file, tracks[track], b"mdia", b"minf", b"stbl"), None)
+        tables = {box.name: box for box in _boxes(file, parent.start, parent.stop)} if parent else {}
+        if not parent or b"stsd" not in tables:
             return None
-        table = next(_find(file, tracks[track], *tables, b"ctts"), None)
+        file.seek(tables[b"stsd"].start + 4)
+        if int.from_bytes(file.read(4)) != 1:
+            return None
+        table = tables.get(b"ctts")
         if table is None:
             return np.zeros(samples, dtype=np.int64)
         file.seek(table.start + 8)
-        entries = file.read(max(table.stop - table.start - 8, 0) // 8 * 8)
+        entries = file.read(max(min(table.stop, parent.stop) - table.start - 8, 0) // 8 * 8)
     counts, offsets = np.frombuffer(entries, ">i4").reshape(-1, 2).T
     return np.repeat(offsets, counts) if (counts >= 0).all() and counts.sum() == samples else None

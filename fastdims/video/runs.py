@@ -64,6 +64,9 @@ def decode_frames(
         workers = min(threads, len(runs))
         spare = min(threads // workers, (runs[0].stop - runs[0].start) // _PACKETS_PER_THREAD)
         work = partial(_work, index, runs, deliver, 1 if back else max(spare, 1), hwaccel, careful=back > 0)
+        if workers == 1:
+            frames = work()
+            continue
         with ThreadPoolExecutor(workers, "fastdims-decode") as pool:
             others = [pool.submit(work) for _ in range(workers - 1)]
             frames = work().union(*(other.result() for other in others))
