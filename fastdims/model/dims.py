@@ -156,4 +156,6 @@ class DIMS(nn.Module):
         lengths = frame_count[:, None] - starts  # the LSTM takes anything past its ends as the end
         _, (last, _) = self.segment_encoder(frames.flatten(0, 1), lengths.flatten())  # eq. 4
         segments = last.transpose(0, 1).reshape(*lengths.shape, -1)
+        if torch.compiler.is_exporting():  # ONNX has no searchsorted
+            return frames, segments, (lengths > 0).sum(1)
         return frames, segments, torch.searchsorted(starts, frame_count.contiguous())

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient
 from fastdims.ops.linear import bmm, linear
@@ -69,6 +70,12 @@ def co_attention(
     arguments.integer("text_lengths", text_lengths, "B")
     arguments.integer("video_lengths", video_lengths, "B")
     check_normalize(normalize)
+    if torch.compiler.is_exporting():
+        return plain.co_attention(
+            text=text, video=video, text_weight=text_weight, text_bias=text_bias, video_weight=video_weight,
+            video_bias=video_bias, text_lengths=text_lengths, video_lengths=video_lengths,
+            softmax=normalize == "softmax",
+        )  # fmt: skip
 
     text, text_weight, text_bias, video, video_weight, video_bias = autocast_inputs(
         text, text_weight, text_bias, video, video_weight, video_bias

@@ -8,7 +8,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import (
-    ALL_REGISTERS,
     dot_precision,
     load_tile,
     maximum,
@@ -91,7 +90,6 @@ def _plan(rows: Tensor) -> tuple[int, dict[str, Any]]:
         "BLOCK_K": 64,
         "PRECISION": dot_precision(rows),
         "num_warps": 8,
-        "maxnreg": ALL_REGISTERS,
     }
 
 

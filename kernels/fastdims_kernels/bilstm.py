@@ -251,6 +251,10 @@ def _recur_backward(
     rows, units = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_N)[None, :]
     inside = (rows < batch)[:, None] & (units < WIDTH)
     lengths = tl.minimum(tl.load(row_lengths + rows, rows < batch, other=0), steps).to(tl.int32)
+    longest = tl.maximum(tl.max(lengths), 0)
+    for step in range(longest, steps):
+        index = _index(rows, lengths, step, steps)
+        store_gates(d_gates + index * 4 * WIDTH + units, (0.0, 0.0, 0.0, 0.0), inside, WIDTH)
     weights = _gate_weights(
         _own(ahead.weight_hh, reverse.weight_hh),
         width,
@@ -263,8 +267,8 @@ def _recur_backward(
     last = (rows.to(tl.int64) * 2 + tl.program_id(1))[:, None] * WIDTH + units
     d_hidden = tl.load(d_last_hidden + last, inside & (has_d_hidden != 0), other=0.0).to(tl.float32)
     d_cell = tl.load(d_last_cell + last, inside & (has_d_cell != 0), other=0.0).to(tl.float32)
-    longest = tl.maximum(tl.max(lengths), 0)
-    for steps_back in tl.range(longest, num_stages=2):
+    STAGES: tl.constexpr = 1 if IN_REGISTERS else 2  # loading a step ahead needs registers too
+    for steps_back in tl.range(longest, num_stages=STAGES):
         step = longest - 1 - steps_back
         index, running = _index(rows, lengths, step, steps), inside & (step < lengths)[:, None]
         from_above = tl.load(d_output + index * WIDTH + units, running & (has_d_output != 0), other=0.0)
@@ -279,9 +283,6 @@ def _recur_backward(
             d_gate = d_step_gates[gate].to(d_gates.dtype.element_ty)
             d_earlier = _multiply(d_gate, weights[gate], d_earlier, PRECISION, IN_REGISTERS)
         d_hidden, d_cell = tl.where(running, d_earlier, d_hidden), tl.where(running, d_earlier_cell, d_cell)
-    for step in range(longest, steps):
-        index = _index(rows, lengths, step, steps)
-        store_gates(d_gates + index * 4 * WIDTH + units, (0.0, 0.0, 0.0, 0.0), inside, WIDTH)
 
 
 @triton.jit(do_not_specialize=["total", "steps"])
