@@ -26,7 +26,7 @@ from fastdims.summarizer import Result, Summarizer
 from fastdims.summarizer.result import Seen
 from fastdims.video import probe
 from fastdims.video.shots import detect_shots
-from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, TextSummarizer
+from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, Encoded, TextSummarizer
 from fastdims.writers.writer import Draft, Writer
 
 _WANTED_CONCEPTS = 9  # about the steps of a recipe
@@ -235,7 +235,7 @@ class IncrementalSummary:
         self.concepts: list[list[Concept]] = []
         """Of each segment so far."""
         self._named: set[str] = set()
-        self._states: list[Tensor] = []
+        self._encoded: list[Encoded] = []
         self._recent = ""
 
     @torch.no_grad()
@@ -263,13 +263,13 @@ class IncrementalSummary:
         self._named.update(concept.text for concept in concepts)
         if not (text := f"{prompt} {transcript}".strip()):
             return self.summary
-        states = summarizer.encode(transcript, prompt)
-        if self._states and sum(map(len, self._states)) + len(states) > SPAN * summarizer.limit:
-            self._states = [summarizer.encode(self.summary)]  # bounds a step's cost in an endless stream
-        self._states.append(states)
+        encoded = summarizer.encode(transcript, prompt)
+        if self._encoded and sum(map(len, self._encoded)) + len(encoded) > SPAN * summarizer.limit:
+            self._encoded = [summarizer.encode(self.summary)]  # bounds a step's cost in an endless stream
+        self._encoded.append(encoded)
         self._recent = f"{self._recent} {text}"[-_RECENT_CHARACTERS:].strip()
         if summarizer.reader.count(self._recent) < ALREADY_SHORT:
             self.summary = self._recent
         else:
-            self.summary = summarizer.decode(torch.cat(self._states))
+            self.summary = summarizer.decode(self._encoded)
         return self.summary

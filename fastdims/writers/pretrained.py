@@ -7,7 +7,7 @@ passages can also be encoded as they arrive. Beyond `SPAN` passages' worth, grou
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import torch
@@ -23,6 +23,7 @@ from fastdims.backbones.loading import (
     loading,
     tokenized,
 )
+from fastdims.copy_head import has_copy_head, model_class
 from fastdims.errors import InputError
 from fastdims.inference.parts import Options
 from fastdims.inference.story import Story
@@ -50,8 +51,21 @@ _BATCH_TOKENS = 12_288  # 0.6 GB of cached keys and values for BART-large
 _T5_CONTEXT = 512  # it has no position embeddings, and was trained on this many tokens
 
 
+@dataclass(frozen=True)
+class Encoded:
+    """Passages that the encoder has read, end to end. Its length is in tokens."""
+
+    states: Tensor
+    """[tokens, width]."""
+    token_ids: Tensor
+    """[tokens], for a copy head to copy from."""
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
 class TextSummarizer(Writer):
-    """Writes with any encoder-decoder model of transformers. Its weights load on first use.
+    """Writes with any encoder-decoder of transformers, with or without a copy head. It loads on first use.
 
     Args:
         name: A folder or a Hub name.
@@ -105,7 +119,8 @@ class TextSummarizer(Writer):
     def model(self) -> Any:
         """The transformers model."""
         with loading(self.name, "a summariser") as transformers:
-            model = load_whole(transformers.AutoModelForSeq2SeqLM, self.name, self.dtype)
+            config = load_part(transformers.AutoConfig, self.name)
+            model = load_whole(model_class(config), self.name, self.dtype)
         gather_own_settings(model)
         bart_attention.install(model)
         return model.to(self.device).eval()
@@ -136,8 +151,8 @@ class TextSummarizer(Writer):
         self.reader.check(text := clean(text), what)
         return text
 
-    def encode(self, text: str, prompt: str = "") -> Tensor:
-        """[tokens, width]: the encoder's states for every passage of `text`, end to end."""
+    def encode(self, text: str, prompt: str = "") -> Encoded:
+        """Runs the encoder on every passage of `text`."""
         parts = [self.prefix + passage for passage in self._passages(text, prompt)]
         tokens = tokenized(self.tokenizer, parts).to(self.device)
         inputs = {"input_ids": tokens.input_ids, "attention_mask": tokens.attention_mask}
@@ -146,19 +161,27 @@ class TextSummarizer(Writer):
             inputs["global_attention_mask"][:, 0] = 1
         with self._running:
             states = self.model.get_encoder()(**inputs).last_hidden_state
-        return states[tokens.attention_mask.bool()]
+        unpadded = tokens.attention_mask.bool()
+        return Encoded(states=states[unpadded], token_ids=tokens.input_ids[unpadded])
 
-    def decode(self, states: Tensor) -> str:
-        """The summary of what `encode` gave, or of several such tensors end to end."""
-        return self._generate([states], self._min_tokens(len(states)))[0]
+    def decode(self, parts: Sequence[Encoded]) -> str:
+        """One summary of all that `encode` gave for the parts of a text."""
+        whole = Encoded(
+            states=torch.cat([part.states for part in parts]),
+            token_ids=torch.cat([part.token_ids for part in parts]),
+        )
+        return self._generate([whole], self._min_tokens(len(whole)))[0]
 
-    def decoder_inputs(self, states: list[Tensor]) -> dict[str, Any]:
+    def decoder_inputs(self, texts: Sequence[Encoded]) -> dict[str, Any]:
         """The keywords by which the model takes a batch of `encode`'s results."""
         from transformers.modeling_outputs import BaseModelOutput
 
-        padded = pad_sequence(states, batch_first=True)
-        mask = pad_sequence([row.new_ones(len(row), dtype=torch.long) for row in states], batch_first=True)
-        return {"encoder_outputs": BaseModelOutput(last_hidden_state=padded), "attention_mask": mask}
+        states = pad_sequence([text.states for text in texts], batch_first=True)
+        mask = pad_sequence([torch.ones_like(text.token_ids) for text in texts], batch_first=True)
+        inputs = {"encoder_outputs": BaseModelOutput(last_hidden_state=states), "attention_mask": mask}
+        if has_copy_head(self.model.config):
+            inputs["source_ids"] = pad_sequence([text.token_ids for text in texts], batch_first=True)
+        return inputs
 
     def _summaries(self, texts: Sequence[str], prompts: Sequence[str]) -> list[str]:
         wholes = [f"{prompt} {text}".strip() for text, prompt in zip(texts, prompts, strict=True)]
@@ -167,8 +190,8 @@ class TextSummarizer(Writer):
         short = sum(size < ALREADY_SHORT for size in sizes)
         with progress("Summarising", len(texts), done=short) as advance, torch.no_grad():
             for min_tokens, rows in self._batches(sizes):
-                states = [self.encode(texts[row], prompts[row]) for row in rows]
-                for row, summary in zip(rows, self._generate(states, min_tokens), strict=True):
+                encoded = [self.encode(texts[row], prompts[row]) for row in rows]
+                for row, summary in zip(rows, self._generate(encoded, min_tokens), strict=True):
                     summaries[row] = summary
                 advance(len(rows))
         return summaries
@@ -213,10 +236,10 @@ class TextSummarizer(Writer):
         return min(self._search["min_length"], quarter)
 
     @torch.no_grad()
-    def _generate(self, states: list[Tensor], min_tokens: int) -> list[str]:
+    def _generate(self, texts: Sequence[Encoded], min_tokens: int) -> list[str]:
         search = self._search | {"min_length": min_tokens}
         with self._running, bart_attention.shared_by_beams(self.model, search["num_beams"]):
-            rows = self.model.generate(**self.decoder_inputs(states), **search)
+            rows = self.model.generate(**self.decoder_inputs(texts), **search)
         summaries = []
         for row in rows:
             summary = self.tokenizer.decode(row, skip_special_tokens=True).strip()

@@ -75,7 +75,7 @@ def test_a_stream_encodes_each_segment_once_and_decodes_over_all(pipeline, encod
         (2, False),
         (3, True),
     ]
-    from_scratch = torch.cat([pipeline.summarizer.encode(text) for text in encoded[:3]])
+    from_scratch = [pipeline.summarizer.encode(text) for text in encoded[:3]]
     assert results[-1].summary == pipeline.summarizer.decode(from_scratch)
 
 

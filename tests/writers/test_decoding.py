@@ -64,6 +64,8 @@ def test_led_reads_its_real_length_at_once(tokenizer, tmp_path):
     inputs = tokenizer(text, return_tensors="pt")
     inputs["global_attention_mask"] = (inputs.input_ids == tokenizer.bos_token_id).long()
     summarizer = TextSummarizer(name, "cpu", dtype=torch.float32)
-    torch.testing.assert_close(summarizer.encode(text), model.get_encoder()(**inputs).last_hidden_state[0])
+    torch.testing.assert_close(
+        summarizer.encode(text).states, model.get_encoder()(**inputs).last_hidden_state[0]
+    )
     expected = model.generate(**inputs, min_length=11, max_length=12)[0]
     assert summarizer([text]) == [tokenizer.decode(expected, skip_special_tokens=True)] != [""]
