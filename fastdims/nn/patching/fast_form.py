@@ -21,14 +21,14 @@ class FastForm(nn.Module):
     """The method that it overrides, and that the trial calls."""
     description: ClassVar[str]
     """Its line in the report."""
-    layers: ClassVar[dict[str, type[nn.Module]]] = {}
+    required_layers: ClassVar[dict[str, type[nn.Module]]] = {}
     """The children that it needs, with their exact types."""
     settings: ClassVar[dict[str, object]] = {}
     """Attributes that must have these values."""
 
     @classmethod
     def _check(cls, module: Any) -> None:
-        """Raises `Mismatch` for what `layers` and `settings` cannot express."""
+        """Raises `Mismatch` for what `required_layers` and `settings` cannot express."""
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
         """Small random arguments for the method, on the CPU. `self` is a copy, which it may change."""

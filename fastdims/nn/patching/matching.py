@@ -118,6 +118,13 @@ def has_hooks(module: nn.Module) -> bool:
     return "forward" in vars(module) or any(getattr(module, hooks) for hooks in _HOOKS)
 
 
+def require_layers(module: nn.Module, layers: Mapping[str, type[nn.Module]]) -> None:
+    """Raises `Mismatch` unless the module has children of these names and exact types."""
+    for name, kind in layers.items():
+        if type(getattr(module, name, None)) is not kind:
+            raise Mismatch(f"it has no plain torch.nn.{kind.__name__} called {name}")
+
+
 def _check_structure(module: nn.Module, form: type[FastForm]) -> None:
     if form.method in vars(module):
         raise Mismatch(f"something else has replaced its {form.method}")
@@ -125,9 +132,7 @@ def _check_structure(module: nn.Module, form: type[FastForm]) -> None:
         if (value := getattr(module, name, None)) != required:
             shown = f"a {type(value).__name__}" if isinstance(value, nn.Module) else repr(value)
             raise Mismatch(f"its {name} is {shown}, not {required!r}")
-    for name, kind in form.layers.items():
-        if type(getattr(module, name, None)) is not kind:
-            raise Mismatch(f"it has no plain torch.nn.{kind.__name__} called {name}")
+    require_layers(module, form.required_layers)
     for name, child in module.named_children():
         if next(child.children(), None) is None and has_hooks(child):
             raise Mismatch(f"its {name} has hooks, which a fused op would pass by")

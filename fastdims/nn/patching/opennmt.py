@@ -1,85 +1,80 @@
 """OpenNMT-py. Its 2.x releases put time first in outputs and in `src_map`; 3.x puts the batch first."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, ClassVar, NamedTuple
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastdims.nn.patching.fast_form import FastForm, Mismatch
+from fastdims.nn.patching.loop_part import LoopPart
+from fastdims.nn.patching.matching import has_hooks, require_layers
 from fastdims.ops import additive_attention, pointer_generator_loss
 
-
-class _Projected(NamedTuple):
-    view: tuple[Any, ...]
-    memory: Tensor
-    """Held so that no other tensor gets its address."""
-    keys: Tensor
+_SCORE_LAYERS = {"mlp": ("linear_context", "linear_query", "v"), "general": ("linear_in",), "dot": ()}
 
 
-class _GlobalAttention(FastForm):
+class _GlobalAttention(LoopPart):
     replaces = "GlobalAttention"
-    settings: ClassVar = {"attn_type": "mlp", "attn_func": "softmax"}
-    layers: ClassVar = dict.fromkeys(("linear_context", "linear_query", "v", "linear_out"), nn.Linear)
+    settings: ClassVar = {"attn_func": "softmax"}
+    attn_type: str
     linear_context: nn.Linear
     linear_query: nn.Linear
     v: nn.Linear
+    linear_in: nn.Linear
     linear_out: nn.Linear
-    _reuses_keys = False
-    _projected: "_Projected | None" = None
 
-    @contextmanager
-    def reusing_keys(self) -> Iterator[None]:
-        """Project a memory once, not at each decoder step.
+    @classmethod
+    def _check(cls, module: Any) -> None:
+        if (kind := getattr(module, "attn_type", None)) not in _SCORE_LAYERS:
+            raise Mismatch(f"its attn_type is {kind!r}, not 'mlp', 'general' or 'dot'")
+        require_layers(module, dict.fromkeys((*_SCORE_LAYERS[kind], "linear_out"), nn.Linear))
 
-        A patched `InputFeedRNNDecoder` does this itself. The weights must not change inside the block.
+    def reusing_keys(self) -> AbstractContextManager[None]:
+        """Projects a memory once, not at each decoder step. A patched `InputFeedRNNDecoder` does this itself.
+
+        Returns:
+            A context manager for one forward pass. The weights must not change inside it.
 
         Example:
             >>> with model.decoder.attn.reusing_keys():
             ...     hidden, attentions = model(src, tgt, src_len)
         """
-        self._reuses_keys = True
-        try:
-            yield
-        finally:
-            self._reuses_keys, self._projected = False, None
-
-    def _keys(self, memory: Tensor) -> Tensor:
-        if not self._reuses_keys or memory.is_inference():  # which does not count its changes
-            return self.linear_context(memory)
-        # Decoders pass a new view of the same memory at each step.
-        view = (
-            memory.data_ptr(),
-            memory._version,
-            memory.shape,
-            memory.stride(),
-            memory.requires_grad,
-            torch.is_grad_enabled(),
-        )
-        if self._projected is None or self._projected.view != view:
-            self._projected = _Projected(view=view, memory=memory, keys=self.linear_context(memory))
-        return self._projected.keys
+        return self._in_loop()
 
     def _attend(self, state: Tensor, memory: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
         queries = state.unsqueeze(1) if state.dim() == 2 else state
         positions = torch.arange(memory.shape[1], device=memory.device)
         mask = None if lengths is None else positions < lengths.to(memory.device)[:, None]
+        attend = self._additive if self.attn_type == "mlp" else self._multiplicative
+        output, attention = attend(queries, memory, mask)
+        return (output.squeeze(1), attention.squeeze(1)) if state.dim() == 2 else (output, attention)
+
+    def _additive(self, queries: Tensor, memory: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         context, attention = additive_attention(
-            query=self.linear_query(queries),
-            keys=self._keys(memory),
+            query=self._linear(self.linear_query, queries),
+            keys=self._once(self.linear_context, memory),
             vector=self.v.weight.flatten(),
             values=memory,
             mask=mask,
         )
-        output = self.linear_out(torch.cat([context, queries], 2))
-        return (output.squeeze(1), attention.squeeze(1)) if state.dim() == 2 else (output, attention)
+        return self._linear(self.linear_out, torch.cat([context, queries], 2)), attention
+
+    def _multiplicative(self, queries: Tensor, memory: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        projected = self._linear(self.linear_in, queries) if self.attn_type == "general" else queries
+        scores = self._product(projected, memory.mT)
+        if mask is not None:
+            scores = scores.masked_fill(~mask[:, None], -torch.inf)
+        attention = scores.softmax(2)
+        context = self._product(attention, memory)
+        return self._linear(self.linear_out, torch.cat([context, queries], 2)).tanh(), attention
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
-        size = self.v.in_features
-        yield torch.randn(2, 3, size), torch.randn(2, 5, size), torch.tensor([5, 3])
-        yield torch.randn(2, size), torch.randn(2, 5, size)
+        size = self.linear_out.out_features
+        yield torch.randn(2, 3, size), torch.randn(2, 5, size) * size**-0.25, torch.tensor([5, 3])
+        yield torch.randn(2, size), torch.randn(2, 5, size) * size**-0.25
 
 
 class GlobalAttention2(_GlobalAttention):
@@ -111,22 +106,55 @@ class GlobalAttention3(_GlobalAttention):
         return self._attend(src, enc_out, src_len)
 
 
-class InputFeedRNNDecoder(FastForm):
-    """Runs the decoder's own code, so it needs no trial."""
-
-    replaces = "InputFeedRNNDecoder"
-    description = "OpenNMT-py InputFeedRNNDecoder; it projects the memory once, not at each step"
+class StackedLSTM(LoopPart):
+    replaces = "StackedLSTM"
+    description = "OpenNMT-py StackedLSTM; it changes only on a CPU"
+    layers: Any
+    dropout: nn.Module
 
     @classmethod
     def _check(cls, module: Any) -> None:
-        if not any(isinstance(child, _GlobalAttention) for child in module.children()):
-            raise Mismatch("it gains only with a swapped attention")
+        cells = getattr(module, "layers", [None])
+        if not all(type(cell) is nn.LSTMCell and cell.bias and not has_hooks(cell) for cell in cells):
+            raise Mismatch("its layers are not all plain torch.nn.LSTMCell, with biases and without hooks")
+
+    def forward(
+        self, input_feed: Tensor, hidden: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        if not self._defers_gradients(input_feed):
+            return super().forward(input_feed, hidden)
+        output, hiddens, cells = input_feed, [], []
+        for depth, (layer, last_hidden, last_cell) in enumerate(zip(self.layers, *hidden, strict=True)):
+            gates = self._product(self.dropout(output) if depth else output, layer.weight_ih.T)
+            gates = gates + self._product(last_hidden, layer.weight_hh.T) + (layer.bias_ih + layer.bias_hh)
+            input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+            cell = forget_gate.sigmoid() * last_cell + input_gate.sigmoid() * candidate.tanh()
+            output = output_gate.sigmoid() * cell.tanh()
+            hiddens.append(output)
+            cells.append(cell)
+        return output, (torch.stack(hiddens), torch.stack(cells))
+
+    def _trials(self) -> Iterator[tuple[Any, ...]]:
+        shape = (len(self.layers), 2, self.layers[0].hidden_size)
+        yield torch.randn(2, self.layers[0].input_size), (torch.randn(shape), torch.randn(shape))
+
+
+class InputFeedRNNDecoder(FastForm):
+    """Runs the decoder's own loop, so it needs no trial."""
+
+    replaces = "InputFeedRNNDecoder"
+    description = "OpenNMT-py InputFeedRNNDecoder; its steps share their work on the memory and the weights"
+
+    @classmethod
+    def _check(cls, module: Any) -> None:
+        if not any(isinstance(child, LoopPart) for child in module.children()):
+            raise Mismatch("neither its attention nor its LSTM is swapped")
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             for child in self.children():
-                if isinstance(child, _GlobalAttention):
-                    stack.enter_context(child.reusing_keys())
+                if isinstance(child, LoopPart):
+                    stack.enter_context(child._in_loop())
             return super().forward(*args, **kwargs)
 
     def _trials(self) -> Iterator[tuple[Any, ...]]:
@@ -135,7 +163,7 @@ class InputFeedRNNDecoder(FastForm):
 
 class CopyGenerator(FastForm):
     replaces = "CopyGenerator"
-    layers: ClassVar = dict.fromkeys(("linear", "linear_copy"), nn.Linear)
+    required_layers: ClassVar = dict.fromkeys(("linear", "linear_copy"), nn.Linear)
     linear: nn.Linear
     linear_copy: nn.Linear
     pad_idx: int
@@ -275,6 +303,7 @@ class CopyGeneratorLoss(FastForm):
 FORMS = (
     GlobalAttention2,
     GlobalAttention3,
+    StackedLSTM,
     InputFeedRNNDecoder,
     CopyGenerator2,
     CopyGenerator3,

@@ -43,7 +43,7 @@ def _trial_memory(size: int) -> _Memory:
 class Encoder(FastForm):
     replaces = "Encoder"
     description = "pointer_summarizer Encoder"
-    layers: ClassVar = {"embedding": nn.Embedding, "lstm": nn.LSTM, "W_h": nn.Linear}
+    required_layers: ClassVar = {"embedding": nn.Embedding, "lstm": nn.LSTM, "W_h": nn.Linear}
     embedding: nn.Embedding
     lstm: nn.LSTM
     W_h: nn.Linear
@@ -63,7 +63,7 @@ class Encoder(FastForm):
 class Attention(FastForm):
     replaces = "Attention"
     description = "pointer_summarizer Attention"
-    layers: ClassVar = dict.fromkeys(("decode_proj", "v"), nn.Linear)
+    required_layers: ClassVar = dict.fromkeys(("decode_proj", "v"), nn.Linear)
     decode_proj: nn.Linear
     v: nn.Linear
     W_c: nn.Linear
@@ -101,7 +101,7 @@ class Attention(FastForm):
 class Decoder(FastForm):
     replaces = "Decoder"
     description = "pointer_summarizer Decoder"
-    layers: ClassVar = {"embedding": nn.Embedding, "lstm": nn.LSTM} | dict.fromkeys(
+    required_layers: ClassVar = {"embedding": nn.Embedding, "lstm": nn.LSTM} | dict.fromkeys(
         ("x_context", "p_gen_linear", "out1", "out2"), nn.Linear
     )
     attention_network: nn.Module

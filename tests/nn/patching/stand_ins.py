@@ -31,14 +31,22 @@ def _opennmt(major: int) -> SimpleNamespace:
         def __init__(self, dim, attn_type="mlp"):
             super().__init__()
             self.attn_type, self.attn_func = attn_type, "softmax"
-            self.linear_context, self.linear_query = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim)
-            self.v, self.linear_out = nn.Linear(dim, 1, bias=False), nn.Linear(2 * dim, dim)
+            if attn_type == "mlp":
+                self.linear_context, self.linear_query = nn.Linear(dim, dim, bias=False), nn.Linear(dim, dim)
+                self.v = nn.Linear(dim, 1, bias=False)
+            else:
+                self.linear_in = nn.Linear(dim, dim, bias=False) if attn_type == "general" else nn.Identity()
+            self.linear_out = nn.Linear(2 * dim, dim, bias=attn_type == "mlp")
 
         def attend(self, state, memory, lengths):
             if state.dim() == 2:
                 return tuple(part.squeeze(1) for part in self.attend(state[:, None], memory, lengths))
             positions = torch.arange(memory.shape[1], device=memory.device)
             mask = None if lengths is None else positions < lengths[:, None]
+            if self.attn_type != "mlp":
+                scores = torch.einsum("bth,bsh->bts", self.linear_in(state), memory)
+                attention = (scores if mask is None else scores + mask.log()[:, None]).softmax(2)
+                return self.linear_out(torch.cat([attention @ memory, state], 2)).tanh(), attention
             query, keys = self.linear_query(state), self.linear_context(memory)
             context, attention = additive_attention(query, keys, self.v.weight.flatten(), memory, mask)
             return self.linear_out(torch.cat([context, state], 2)), attention

@@ -21,6 +21,8 @@ def test_a_copy_task_is_learned_as_well_patched(opennmt_release, decoder, batch_
     ("decoder", "options"),
     [
         ("input feeding", {}),
+        ("input feeding", {"attn_type": "general"}),
+        ("input feeding", {"attn_type": "dot", "reuse_copy_attn": True}),
         ("input feeding", {"reuse_copy_attn": True}),
         ("input feeding", {"coverage_attn": True, "context_gate": "both"}),
         ("standard", {}),

@@ -133,7 +133,11 @@ def squashed_decoder():
         (TimeOrdered(8, 20, 1), "outputs or gradients differ"),
         (WithTemperature(8, 20, 1), "takes (hidden, attn, src_map, temperature)"),
         (Unfinished(8, 20, 1), "NotImplementedError: later"),
-        (THREE.GlobalAttention(8, attn_type="general"), "its attn_type is 'general', not 'mlp'"),
+        (THREE.GlobalAttention(8, attn_type="cosine"), "its attn_type is 'cosine'"),
+        (
+            changed(THREE.GlobalAttention(8), lambda m: setattr(m, "attn_func", "sparsemax")),
+            "its attn_func is",
+        ),
         (squashed_decoder(), "no plain torch.nn.Linear called out1"),
         (changed(SUMMARIZER.Decoder(), lambda m: delattr(m, "p_gen_linear")), "called p_gen_linear"),
         (changed(generator(), lambda m: nn.utils.parametrizations.weight_norm(m.linear)), "called linear"),
