@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastdims.copy_head import with_copy_head as with_copy_head
     from fastdims.errors import InputError as InputError
-    from fastdims.model.config import DIMSConfig as DIMSConfig
-    from fastdims.model.dims import DIMS as DIMS
     from fastdims.nn.patching import patch as patch
+    from fastdims.settings import DIMSConfig as DIMSConfig
+    from fastdims.store.pretrained import DIMS as DIMS
     from fastdims.summarizer import Summarizer as Summarizer
 
 # Names load on first use, so that `fastdims --help` never waits for torch.
 _HOMES = {
-    "DIMS": "fastdims.model.dims",
-    "DIMSConfig": "fastdims.model.config",
+    "DIMS": "fastdims.store.pretrained",
+    "DIMSConfig": "fastdims.settings",
     "InputError": "fastdims.errors",
     "Summarizer": "fastdims.summarizer",
     "patch": "fastdims.nn.patching",

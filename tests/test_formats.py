@@ -96,6 +96,7 @@ def test_prepared_frames_give_the_same_predictions(released, model, prepared):
 @pytest.mark.parametrize("kind", ["frames", "text"])
 def test_an_unfinished_run_ends_where_it_would_have(released, monkeypatch, caplog, kind):
     monkeypatch.setattr(run, "STRETCH", 2)
+    monkeypatch.setattr("fastdims.ops.dropout.runs_natively", lambda _: False)  # the masks of the release
     data = "prepared-format-1-frames" if kind == "frames" else write_manifest(released, with_frames=False)
     with caplog.at_level("INFO", "fastdims"):
         epochs = train(data, data, out := f"run-format-1-{kind}", UNFINISHED, device="cpu")

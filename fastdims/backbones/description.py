@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 
 from fastdims.backbones.backbone import KINDS, Backbone
-from fastdims.backbones.files import ModelFiles
+from fastdims.backbones.files import FOLDER_PREFIX, ModelFiles
 from fastdims.errors import InputError
 from fastdims.io.keys import file_state, model_state
 from fastdims.settings import FrameSettings
@@ -49,7 +49,8 @@ class BackboneDescription:
             if source := network.source_in(files):
                 described = cls(kind, source)
                 if described.folder:
-                    return replace(described, weights=_weights_hash(described.folder))
+                    described = described._at(described.folder) if network.reads_text else described
+                    return replace(described, weights=_weights_hash(Path(files.location)))
                 return replace(described, commit=model_state(source)) if "/" in source else described
         raise InputError(f"cannot load the backbone {name}: {files.complaint}")
 
@@ -63,6 +64,28 @@ class BackboneDescription:
         """Its source, if that is a folder on this machine. One that only shares its name is not."""
         files = ModelFiles(self.source)
         return files.folder if files.has_prefix or self.network.reads_text else None
+
+    def found_from(self, model: Path, name: str) -> Self:
+        """A stored description, with the absolute path of a backbone that the model's folder has no copy of.
+
+        Args:
+            model: The model's folder.
+            name: What the user named the backbone. If the stored folder is gone, this path is tried from each
+                folder above the model, since the two may have been moved together.
+        """
+        if not self.network.reads_text:
+            return self
+        if self.folder:
+            return self._at(self.folder)
+        nearby = (parent / ModelFiles(name).location for parent in model.resolve().parents)
+        for folder in filter(Path.is_dir, nearby) if self.weights else ():
+            if _weights_hash(folder) == self.weights:
+                return self._at(folder)
+        return self
+
+    def _at(self, folder: Path) -> Self:
+        prefix = FOLDER_PREFIX if self.source.startswith(FOLDER_PREFIX) else ""
+        return replace(self, source=f"{prefix}{folder.absolute()}")
 
     def stored(self) -> dict[str, Any]:
         """JSON from which the constructor makes it again."""

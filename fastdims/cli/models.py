@@ -60,7 +60,7 @@ def train(
 
 
 def evaluate(
-    model: Annotated[str, Argument(help="A model's folder or hub name.")],
+    model: Annotated[str, Argument(help="A model's folder, or its Hub name as OWNER/NAME[@REVISION].")],
     data: options.Data,
     as_json: options.Json = False,
     predictions: Annotated[
@@ -96,7 +96,7 @@ def evaluate(
 def ablate(
     data: options.Data,
     test: Annotated[Path, Option(help="The data to score on.")],
-    out: Annotated[Path, Option(help="The folder for the five models.")],
+    out: Annotated[Path, Option(help="The folder for the six models.")],
     valid: Valid = None,
     preset: options.Preset = None,
     epochs: Epochs = None,
@@ -108,7 +108,7 @@ def ablate(
     column: options.Columns = None,
     device: options.Device = None,
 ) -> None:
-    """Train and score DIMS and the paper's four ablations."""
+    """Train and score DIMS, the paper's four ablations and its PG baseline."""
     changes = options.changes(config, setting, epochs=epochs, seed=seed, backbone=backbone)
     from fastdims.runtime.distributed import process_group, rank
     from fastdims.training.ablation import ablate

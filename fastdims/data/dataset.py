@@ -62,6 +62,14 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.prepared)
 
+    def warn_of_long_articles(self) -> None:
+        """Says how many articles are cut, if any are."""
+        if self.long_articles:
+            log.warning(
+                f"{self.prepared.manifest}: {self.long_articles:,} of {len(self):,} articles are longer than "
+                f"the {self._fields['source'].shape[1]} words that the model reads (text.source_length)"
+            )
+
     def batch(self, rows: np.ndarray) -> Batch:
         """The rows with these numbers, padded to the longest. No rows give one row of padding."""
         if not len(rows):
@@ -114,11 +122,6 @@ class Dataset:
         content, title = np.hstack(lengths).astype(np.int64)
         self.source_length, self.target_length = content.clip(max=source), title.clip(max=target) + 1
         self.long_articles, self.long_titles = int((content > source).sum()), int((title > target).sum())
-        if self.long_articles:
-            log.warning(
-                f"{self.prepared.manifest}: {self.long_articles:,} of {len(self):,} articles are longer than "
-                f"the {source} words that the model reads (text.source_length)"
-            )
 
 
 class _Frames:

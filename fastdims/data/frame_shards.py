@@ -98,7 +98,7 @@ class FrameEncoder:
         summary = {
             "feature_size": max(sizes, default=0),
             "failed": sorted(failed.items()),
-            "notes": [note for video in videos for note in getattr(found[video], "notes", ())],
+            "notes": [note for video in videos for note in require(found[video]).notes],
             "counts": _counts(list(usable.values())),
         }
         write_bytes(path, safetensors.torch.save(tensors, {"summary": json.dumps(summary)}))

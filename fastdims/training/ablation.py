@@ -1,4 +1,4 @@
-"""The rows of the paper's Table 2 that are DIMS or a part of it."""
+"""The rows of the paper's Table 2 that are DIMS, a part of it, or its PG baseline."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +11,14 @@ from fastdims.settings import Settings
 from fastdims.training.evaluation import evaluate
 from fastdims.training.loop import train
 
-VARIANTS: dict[str, dict[str, bool]] = {
+VARIANTS: dict[str, dict[str, bool | int]] = {
     "DIMS": {},
     "DIMS-textual summary": {"model.cover": False},
     "DIMS-cover frame": {"model.summary": False},
     "DIMS-G": {"model.global_attention": False},
     "DIMS-S": {"model.conditional_self_attention": False},
+    # See et al. (2017): LSTMs with attention and a pointer, which is DIMS with no video.
+    "PG": {"model.frame_feature_size": 0},
 }
 
 
@@ -37,7 +39,7 @@ def ablate(
         data: A manifest or a prepared folder.
         valid: The data that picks the best epochs. None holds out 5% of `data`.
         test: The data to score on.
-        out: The folder for the five models.
+        out: The folder for the six models.
         settings: As for `train`, as are `preset`, `columns` and `device`.
 
     Returns:
@@ -61,4 +63,5 @@ def ablate(
         distributed.barrier()
     baselines = {name: scores for name, scores in reports["DIMS"]["systems"].items() if name != "DIMS"}
     variants = {name: report["systems"]["DIMS"] for name, report in reports.items()}
+    baselines["PG"] = variants.pop("PG")
     return reports["DIMS"] | {"systems": baselines | variants}

@@ -32,6 +32,15 @@ class EndToEnd(DIMS):
         self.backbone, self.rate = backbone, rate
         self._scaled = [name for name, _ in backbone.named_parameters()]
 
+    @classmethod
+    def around(cls, model_class: type[DIMS]) -> type["EndToEnd"]:
+        """This class over a subclass of `DIMS`, which then gets the backbone's features as usual."""
+        return (
+            cls
+            if model_class is DIMS
+            else type(cls.__name__, (cls, model_class), {"same_architecture": True})
+        )
+
     def scale_down(self) -> None:
         """Call once, when the starting weights are in place."""
         for weight in self.backbone.parameters():

@@ -11,21 +11,22 @@ from typing import Any
 import numpy as np
 
 from fastdims.data.dataset import Dataset
-from fastdims.data.manifest import Row, read_manifest
-from fastdims.data.prepare import Recipe, load, require_frames
+from fastdims.data.manifest import Row
 from fastdims.errors import InputError
 from fastdims.io.files import json_line, write_bytes
 from fastdims.io.outputs import check_file
+from fastdims.model.dims import DIMS
 from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
-from fastdims.runtime.progress import log, progress
-from fastdims.settings import FrameSettings
+from fastdims.runtime.progress import progress
 from fastdims.store.folder import LoadedModel, ModelFolder
+from fastdims.store.hub import at_revision
 from fastdims.store.layout import WEIGHTS
 from fastdims.text.spelling import Article
 from fastdims.training import baselines
 from fastdims.training.checkpoints import kept_checkpoints
 from fastdims.training.metrics import RECALL_AT, ROUGE_TYPES, bootstrap_interval, ranking, rouge
+from fastdims.training.plan import prepared_for
 
 SUMMARY_METRICS = [f"{level}_{kind}" for level in ("word", "character") for kind in ROUGE_TYPES]
 COVER_METRICS = ["map", *(f"recall@{k}" for k in RECALL_AT)]
@@ -68,6 +69,8 @@ def evaluate(
     data: Path | str,
     settings: Mapping[str, Any] | None = None,
     *,
+    model_class: type[DIMS] = DIMS,
+    revision: str | None = None,
     checkpoints: bool = False,
     predictions: Path | str | None = None,
     with_baselines: bool = True,
@@ -80,6 +83,8 @@ def evaluate(
         model: Its folder or Hub name.
         data: A manifest or a prepared folder.
         settings: Changes to the search and to what the model reads, by the keys of `--set`.
+        model_class: A subclass of `DIMS` to run it with. By default the class that it was trained as.
+        revision: A branch, tag or commit of a model on the Hub.
         checkpoints: Average the scores of the kept epochs.
         predictions: A JSON Lines file for each row's result. Only an earlier such file is replaced.
         with_baselines: Also score the lead sentence, TextRank, chance and the best position.
@@ -93,15 +98,17 @@ def evaluate(
     Example:
         >>> evaluate("model", "test.jsonl")["systems"]["DIMS"]["map"]["mean"]
     """
-    trained, chosen = ModelFolder.open(model), pick_device(device)
+    trained, chosen = ModelFolder.open(at_revision(model, revision)), pick_device(device)
     folder = trained.for_inference(settings or {})
     if predictions:
         check_file(Path(predictions), [data], is_own=_holds_predictions)
     files = kept_checkpoints(folder.path) if checkpoints else [folder.path / WEIGHTS]
-    loaded = LoadedModel(folder, folder.weights(files[0]), chosen)
-    if not Path(data).is_dir() and _moves_candidates(trained.settings.frames, folder.settings.frames):
-        _refuse_cover_indices(Path(data), columns)
-    dataset = _dataset(folder, Path(data), columns, device)
+    loaded = LoadedModel(folder, folder.weights(files[0]), chosen, model_class)
+    prepared = prepared_for(
+        folder, Path(data), trained=trained.settings.frames, columns=columns, device=device
+    )
+    dataset = Dataset(prepared, folder.vocabulary, folder.settings, chosen)
+    dataset.warn_of_long_articles()
     rows = np.arange(len(dataset))
 
     runs = [score_model(loaded, folder, dataset, rows)]
@@ -172,22 +179,6 @@ def score_model(model: LoadedModel, folder: ModelFolder, dataset: Dataset, rows:
     return Scores(_table(summary), _table(cover), _joined(predictions))
 
 
-def _dataset(
-    folder: ModelFolder, data: Path, columns: Mapping[str, str] | None, device: str | None
-) -> Dataset:
-    config = folder.settings.model
-    frames = folder.settings.frames if config.sees_video else None
-    recipe = Recipe(
-        frames, need_title=config.summary, columns=columns or {}, device=device, backbone=folder.backbone
-    )
-    prepared = load(data, recipe)
-    if frames:
-        require_frames(prepared, frames, config.frame_feature_size, folder.backbone)
-        if not prepared.frames:
-            log.warning(f"{data}: the model was trained with video, and these rows have none")
-    return Dataset(prepared, folder.vocabulary, folder.settings, pick_device(device))
-
-
 def _holds_predictions(path: Path) -> bool:
     """Whether each line has just the fields that `score_model` gives, as no manifest's do."""
     of_summary, of_cover = {"id", "summary", "reference"}, {"id", "cover_index", "cover_scores"}
@@ -196,23 +187,6 @@ def _holds_predictions(path: Path) -> bool:
     with path.open("rb") as lines, suppress(ValueError, AttributeError):
         seen = [forms.index(set(json.loads(line).keys())) for line in lines]
     return path.stat().st_size == 0 or any(forms[form] != {"id"} for form in seen)
-
-
-def _moves_candidates(trained: FrameSettings, wanted: FrameSettings) -> bool:
-    """Whether candidate number n of a video would be another frame."""
-    if trained.sampler != wanted.sampler:
-        return True
-    return trained.count != wanted.count if trained.sampler == "evenly" else trained.step != wanted.step
-
-
-def _refuse_cover_indices(manifest: Path, columns: Mapping[str, str] | None) -> None:
-    for row in read_manifest(manifest, columns):
-        if isinstance(row, Row) and row.video and row.cover_index >= 0:
-            raise InputError(
-                f"{manifest}, row {row.number}: its cover_index counts the model's own candidates, and "
-                "would name another frame with this sampler, count or step. Keep those, or give the row "
-                "a cover image instead"
-            )
 
 
 def _mean(tables: list[Any]) -> np.ndarray | None:

@@ -6,10 +6,12 @@ from typing import Any
 
 from fastdims.data.prepare import Recipe
 from fastdims.errors import InputError
+from fastdims.model.dims import DIMS
 from fastdims.ops import trust
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import log
 from fastdims.settings import Settings
+from fastdims.store.architecture import class_for
 from fastdims.store.folder import ModelFolder
 from fastdims.store.layout import FILES
 from fastdims.training.checkpoints import Checkpoints
@@ -27,6 +29,7 @@ def train(
     *,
     preset: str | None = None,
     init: Path | str | None = None,
+    model_class: type[DIMS] = DIMS,
     columns: Mapping[str, str] | None = None,
     device: str | None = None,
     overwrite: bool = False,
@@ -41,7 +44,8 @@ def train(
         out: The model's folder. One that holds a model is refused.
         settings: Changes to the preset, or with `init` to that model's settings, by the keys of `--set`.
         preset: `default` or `paper`.
-        init: The folder or Hub name of a model to fine-tune.
+        init: The folder or Hub name of a model to fine-tune. `owner/name@revision` names a version.
+        model_class: A subclass of `DIMS`, whose constructor takes the config alone.
         columns: The manifest's names for fields, as in `{"content": "story"}`.
         device: `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
         overwrite: Replace the model in `out` once the new one is whole.
@@ -58,6 +62,8 @@ def train(
     out, start = Path(out), ModelFolder.open(init) if init else None
     if start and (preset or start.path.resolve() == out.resolve()):
         raise InputError("fine-tuning takes no preset, and needs a new folder for the model")
+    if start:
+        model_class = class_for(start.architecture, model_class, start.path)
     base = start.settings if start else Settings.preset(preset)
     if start and not base.model.sees_video:  # it may meet its first videos
         base = base.change({"frame_feature_size": 1, "cover": True})
@@ -73,6 +79,7 @@ def train(
         changes=settings or {},
         start=start,
         recipe=Recipe(None, columns=columns or {}, device=device),
+        model_class=model_class,
     )
 
     identity = plan.identity()

@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from fastdims.backbones.description import BackboneDescription
+from fastdims.data.manifest import Row, read_manifest
 from fastdims.data.prepare import Recipe, load, require_frames
 from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
 from fastdims.io.keys import digest, file_state
+from fastdims.model.dims import DIMS
 from fastdims.runtime.progress import log
 from fastdims.settings import FrameSettings, Settings
+from fastdims.store.architecture import architecture_of, class_name
 from fastdims.store.folder import ModelFolder
 from fastdims.store.layout import WEIGHTS
 from fastdims.training.checkpoints import Identity
@@ -28,6 +31,7 @@ class Plan:
     valid: Prepared | None
     start: ModelFolder | None
     """The model that is fine-tuned."""
+    model_class: type[DIMS] = DIMS
 
     def identity(self) -> Identity:
         """What makes a later command the same run."""
@@ -36,7 +40,8 @@ class Plan:
         data = [part.fingerprint if part else None for part in parts]
         origin = file_state(self.start.path / WEIGHTS) if self.start else None
         rows = [count for part in parts if part for count in (len(part), part.labelled)]
-        return Identity(digest(settings.as_key(), data, origin), rows)
+        subclass = [class_name(self.model.architecture)] if self.model.architecture else []
+        return Identity(digest(settings.as_key(), data, origin, *subclass), rows)
 
 
 def make_plan(
@@ -48,6 +53,7 @@ def make_plan(
     changes: Mapping[str, Any],
     start: ModelFolder | None,
     recipe: Recipe,
+    model_class: type[DIMS] = DIMS,
 ) -> Plan:
     """Prepares the data, and gives the model the vocabulary and the parts that it calls for.
 
@@ -59,11 +65,12 @@ def make_plan(
         changes: The user's changes to `base`.
         start: The model to fine-tune, if any.
         recipe: The columns and the device to read manifests with.
+        model_class: The class to train.
 
     Returns:
         The plan. Nothing has been written to `out`.
     """
-    settings = base.change(changes)
+    settings, architecture = base.change(changes), architecture_of(model_class)
     known_backbone = start.backbone if start else None
     if start and known_backbone:
         _require_same_backbone(start, settings.frames)
@@ -103,8 +110,59 @@ def make_plan(
     )
     if not (frames and model.sees_video):
         frames, backbone = FrameSettings(), None
-    folder = ModelFolder(out, replace(settings, model=model, frames=frames), vocabulary, backbone)
-    return Plan(folder, train, validation, start)
+    folder = ModelFolder(
+        out, replace(settings, model=model, frames=frames), vocabulary, backbone, architecture=architecture
+    )
+    return Plan(folder, train, validation, start, model_class)
+
+
+def prepared_for(
+    folder: ModelFolder,
+    data: Path,
+    *,
+    trained: FrameSettings,
+    columns: Mapping[str, str] | None,
+    device: str | None,
+) -> Prepared:
+    """Prepares data as a model that exists already reads it.
+
+    Args:
+        folder: The model, with any changes to what it reads.
+        data: A manifest or a prepared folder.
+        trained: Its frame settings before those changes.
+        columns: The manifest's names for fields.
+        device: Where the backbone runs.
+    """
+    config = folder.settings.model
+    if not data.is_dir() and _moves_candidates(trained, folder.settings.frames):
+        _refuse_cover_indices(data, columns)
+    frames = folder.settings.frames if config.sees_video else None
+    recipe = Recipe(
+        frames, need_title=config.summary, columns=columns or {}, device=device, backbone=folder.backbone
+    )
+    prepared = load(data, recipe)
+    if frames:
+        require_frames(prepared, frames, config.frame_feature_size, folder.backbone)
+        if not prepared.frames:
+            log.warning(f"{data}: the model was trained with video, and these rows have none")
+    return prepared
+
+
+def _moves_candidates(trained: FrameSettings, wanted: FrameSettings) -> bool:
+    """Whether candidate number n of a video would be another frame."""
+    if trained.sampler != wanted.sampler:
+        return True
+    return trained.count != wanted.count if trained.sampler == "evenly" else trained.step != wanted.step
+
+
+def _refuse_cover_indices(manifest: Path, columns: Mapping[str, str] | None) -> None:
+    for row in read_manifest(manifest, columns):
+        if isinstance(row, Row) and row.video and row.cover_index >= 0:
+            raise InputError(
+                f"{manifest}, row {row.number}: its cover_index counts the model's own candidates, and "
+                "would name another frame with this sampler, count or step. Keep those, or give the row "
+                "a cover image instead"
+            )
 
 
 def _require_same_backbone(start: ModelFolder, frames: FrameSettings) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fastdims.backbones.backbone import Backbone
 from fastdims.data.dataset import Dataset
@@ -18,7 +19,7 @@ from fastdims.ops import trust
 from fastdims.runtime import distributed
 from fastdims.runtime.progress import log, progress
 from fastdims.settings import OptimizerSettings
-from fastdims.store.folder import TUNED, ModelFolder
+from fastdims.store.folder import TUNED, ModelFolder, calibrate
 from fastdims.store.layout import BACKBONE
 from fastdims.store.models import Diverged
 from fastdims.training.checkpoints import Checkpoint, Checkpoints, Position
@@ -30,8 +31,7 @@ from fastdims.training.validation import Validation
 
 STRETCH = 50
 """Steps between looks at the loss. Each stretch seeds its own dropout, so a run can resume at any of them."""
-CALIBRATION_ROWS = 20_000
-"""About this many articles measure how well a frame matches any text."""
+_BUFFER = "buffer."  # starts the name of a subclass's buffer in a checkpoint
 _SHOWN_SCORES = ("loss", "valid_loss", "character_rougeL", "word_rougeL", "map", "recall@1")
 
 
@@ -61,7 +61,7 @@ class Run:
         self._read_data(plan)
         self.steps_per_epoch = len(self.data.by_length(self.train_rows, settings.batch_size))
         self.epochs = settings.epochs_for(self.steps_per_epoch)
-        self.model = self._start_model(plan.start)
+        self.model = self._start_model(plan.start, plan.model_class)
         optimizer = OptimizerSettings(
             name=settings.optimizer,
             learning_rate=settings.learning_rate,
@@ -71,10 +71,19 @@ class Run:
         self.step = TrainingStep(self.model, optimizer, device)
         match = self.model.selector.match if self.model.config.chooses_cover else None
         self._validation = Validation(
-            self.folder, self.step, match.trust if match else None, self.valid, self.valid_rows
+            self.folder,
+            self.step,
+            match.trust if match else None,
+            self.valid,
+            self.valid_rows,
+            plan.model_class,
         )
         if saved:
-            self.step.load_state_dict(saved.state)
+            buffers = {name: value for name, value in saved.state.items() if name.startswith(_BUFFER)}
+            self.step.load_state_dict({name: saved.state[name] for name in saved.state.keys() - buffers})
+            self.model.load_state_dict(
+                {name.removeprefix(_BUFFER): buffers[name] for name in buffers}, strict=False
+            )
             log.info(f"Resuming {self.folder.path} at step {self.position.step:,}.")
 
     def to_the_end(self, logs: Logs) -> list[dict[str, Any]]:
@@ -93,6 +102,9 @@ class Run:
         vocabulary, settings = self.folder.vocabulary, self.folder.settings
         self.data = Dataset(plan.train, vocabulary, settings, self.device)
         self.valid = Dataset(plan.valid, vocabulary, settings, self.device) if plan.valid else self.data
+        self.data.warn_of_long_articles()
+        if plan.valid:
+            self.valid.warn_of_long_articles()
         if not self.position.groups_by_frames:
             self.data.frame_group.fill(0)
         mixed = np.random.default_rng(0).permutation(len(self.valid))
@@ -106,7 +118,7 @@ class Run:
         if self.data.long_titles:
             log.warning(f"{self.data.long_titles:,} titles are longer than text.target_length, and are cut")
 
-    def _start_model(self, start: ModelFolder | None) -> DIMS:
+    def _start_model(self, start: ModelFolder | None, model_class: type[DIMS]) -> DIMS:
         """Makes the model with its first weights, and writes all of its folder but those."""
         settings, description = self.folder.settings, self.folder.backbone
         files = self.folder.text_files()
@@ -119,14 +131,12 @@ class Run:
 
         torch.manual_seed(self.settings.seed)
         if backbone and settings.frames.train_backbone:
-            model: DIMS = EndToEnd(settings.model, backbone, self.settings.backbone_rate)
+            model: DIMS = EndToEnd.around(model_class)(settings.model, backbone, self.settings.backbone_rate)
         else:
-            model = DIMS(settings.model)
+            model = model_class(settings.model)
         if start:
             _take_weights(model, start)
-        match = model.selector.match if settings.model.chooses_cover else None
-        if match and (articles := self.data.prepared.article_embeddings(CALIBRATION_ROWS)) is not None:
-            match.fit(torch.from_numpy(articles))
+        calibrate(model, self.data.prepared)
         if isinstance(model, EndToEnd):
             model.scale_down()
         if self.leads:
@@ -156,7 +166,7 @@ class Run:
                     self._save()
                     saved_at = time.monotonic()
 
-        weights = self.step.weights()
+        weights = self.step.weights() | self._added_buffers()
         if isinstance(self.model, EndToEnd):
             weights = self.model.true_weights(weights)
         scores = {"loss": position.loss_sum / len(batches)} | self._validation(weights)
@@ -186,7 +196,20 @@ class Run:
 
     def _save(self) -> None:
         if self.leads:
-            self.checkpoints.save(Checkpoint(self.position, self.step.state_dict(), trust.choices()))
+            buffers = {_BUFFER + name: value for name, value in self._added_buffers().items()}
+            self.checkpoints.save(
+                Checkpoint(self.position, self.step.state_dict() | buffers, trust.choices())
+            )
+
+    def _added_buffers(self) -> dict[str, Tensor]:
+        """Those of a subclass, such as a batch norm's statistics, which change with no gradient."""
+        stored = self.model.state_dict()
+        fixed = ("selector.match.", TUNED) if isinstance(self.model, EndToEnd) else "selector.match."
+        return {
+            name: buffer.to("cpu", torch.float32 if buffer.is_floating_point() else None, copy=True)
+            for name, buffer in self.model.named_buffers()
+            if name in stored and not name.startswith(fixed)
+        }
 
 
 def _take_weights(model: DIMS, start: ModelFolder) -> None:

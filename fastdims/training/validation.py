@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdims.data.dataset import Dataset
+from fastdims.model.dims import DIMS
 from fastdims.runtime import distributed
 from fastdims.store.folder import LoadedModel, ModelFolder
 from fastdims.store.models import Diverged
@@ -27,16 +28,23 @@ class Validation:
             puts it among the weights that it was given.
         data: The validation data.
         rows: The numbers of the rows to score, ascending.
+        model_class: The class that is being trained.
 
     Example:
         >>> Validation(folder, step, None, data, np.arange(len(data)))(step.weights())["score"]
     """
 
     def __init__(
-        self, folder: ModelFolder, step: TrainingStep, trust: Tensor | None, data: Dataset, rows: np.ndarray
+        self,
+        folder: ModelFolder,
+        step: TrainingStep,
+        trust: Tensor | None,
+        data: Dataset,
+        rows: np.ndarray,
+        model_class: type[DIMS] = DIMS,
     ):
         self._folder, self._step, self._trust, self._data, self._rows = folder, step, trust, data, rows
-        self._model = LoadedModel(folder, step.weights(), data.device)
+        self._model = LoadedModel(folder, step.weights(), data.device, model_class)
         mine = rows[distributed.rank() :: distributed.world_size()]
         self._batches = data.by_length(mine, folder.settings.training.batch_size)
 

@@ -28,6 +28,8 @@ from tests.corpora import (
     video_rows,
     write_rows,
 )
+from tests.pretrained.tiny import cut_short
+from tests.video.files import encode, pictures
 
 FRAMES = FrameSettings(**PIXELS)
 
@@ -239,3 +241,13 @@ def test_a_photo_is_turned_upright(tmp_path):
     image.save(tmp_path / "a.png", exif=exif)
     pixels = read_image(tmp_path / "a.png", (40, 20))
     assert (pixels[:, :20] == 255).all() and not pixels[:, 20:].any()
+
+
+def test_a_video_that_ends_early_is_used_and_named_on_every_run(tmp_path, caplog):
+    video = cut_short(encode(tmp_path / "cut.mkv", pictures()))
+    rows = [row | {"video": str(video)} for row in text_rows(2)]
+    manifest = write_rows(tmp_path / "rows.jsonl", rows)
+    for _ in ("encoded", "kept"):
+        caplog.clear()
+        assert prepare.prepare(manifest, tmp_path / "out", Recipe(FrameSettings(**PIXELS))).with_frames == 2
+        assert caplog.text.count(f"{video} ends early") == 1

@@ -3,6 +3,7 @@ import re
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from fastdims.errors import InputError
 from fastdims.training import baselines
@@ -125,10 +126,15 @@ def test_the_ablations_have_their_own_tasks_and_are_not_trained_twice(tmp_path):
     assert first.out == second.out and "Epoch" not in second.err
     systems = json.loads(first.out)["systems"]
     tasks = {
-        name: ("word_rouge1" in scores, "map" in scores) for name, scores in systems.items() if "DIMS" in name
+        name: ("word_rouge1" in scores, "map" in scores)
+        for name, scores in systems.items()
+        if "DIMS" in name or name == "PG"
     }
     assert tasks == dict.fromkeys(["DIMS", "DIMS-G", "DIMS-S"], (True, True)) | {
+        "PG": (True, False),
         "DIMS-textual summary": (True, False),
         "DIMS-cover frame": (False, True),
     }
     assert not json.loads((tmp_path / "dims-g/config.json").read_text())["model"]["global_attention"]
+    parts = {name.split(".")[0] for name in load_file(tmp_path / "pg/model.safetensors")}
+    assert parts == {"embedding", "text_encoder", "decoder"}
