@@ -42,8 +42,8 @@ def test_the_kind_comes_from_the_files_and_not_from_the_name(tmp_path, monkeypat
     expected = {
         "local-dir:clips/net": ("timm", "local-dir:clips/net"),
         "clips/net": ("timm", "local-dir:clips/net"),
-        "resnet": ("image-text", "resnet"),
-        "net": ("image-text", "local-dir:net"),
+        "resnet": ("image-text", str(tmp_path / "resnet")),
+        "net": ("image-text", f"local-dir:{tmp_path / 'net'}"),
         "resnet152": ("timm", "resnet152"),
         "pixels": ("pixels", "pixels"),
     }
