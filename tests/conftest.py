@@ -49,16 +49,9 @@ def device():
     return torch.device("cuda" if HAS_GPU else "cpu")
 
 
-@pytest.fixture(params=["torch", "native", "triton"])
-def backend(request, monkeypatch):
-    """Runs a test on the PyTorch path and on both kinds of kernels, with NaN in memory that nothing wrote."""
-    if request.param == "triton" and not HAS_TRITON:
-        pytest.skip("needs Triton")
-    if request.param == "native":
-        if not native.is_loaded():
-            pytest.skip(native.cpu_path().reason)
-        if HAS_GPU or request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
-            pytest.skip("the C++ kernels take float32 on the CPU")
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Puts NaN in all memory that nothing wrote."""
 
     def poisoned(allocate):
         def allocate_poisoned(*args, **kwargs):
@@ -71,6 +64,19 @@ def backend(request, monkeypatch):
 
     for owner, name in [(torch, "empty"), (torch, "empty_like"), (torch.Tensor, "new_empty")]:
         monkeypatch.setattr(owner, name, poisoned(getattr(owner, name)))
+
+
+@pytest.fixture(params=["torch", "native", "triton"])
+def backend(request, poisoned_memory):
+    """Runs a test on the PyTorch path and on both kinds of kernels."""
+    if request.param == "triton" and not HAS_TRITON:
+        pytest.skip("needs Triton")
+    if request.param == "native":
+        if not native.is_loaded():
+            pytest.skip(native.cpu_path().reason)
+        if HAS_GPU or request.node.callspec.params.get("dtype", torch.float32) != torch.float32:
+            pytest.skip("the C++ kernels take float32 on the CPU")
+
     with use_backend("auto" if request.param == "native" else request.param):
         yield request.param
 

@@ -14,8 +14,8 @@ namespace fastdims {
 
 namespace py = pybind11;
 
-// A shape is written as "B T H+M". The first tensor with a name sets its size, and each later one must agree, so
-// no kernel can be led outside its memory. Sums and multiples are declared with `define`.
+// A shape is written as "B T H+M". The first tensor with a name sets its size, and each later one must agree,
+// so no kernel can be led outside its memory. Sums and multiples are declared with `define`.
 class Arguments {
  public:
   explicit Arguments(py::dict values) : values_(std::move(values)) {}
@@ -29,7 +29,8 @@ class Arguments {
   Index size(const std::string& name) const { return sizes_.at(name); }
   void define(const std::string& name, Index size) {
     if (auto [known, is_new] = sizes_.emplace(name, size); !is_new && known->second != size)
-      throw py::value_error(name + " must be " + std::to_string(size) + ", not " + std::to_string(known->second));
+      throw py::value_error(name + " must be " + std::to_string(size) + ", not " +
+                            std::to_string(known->second));
   }
 
   // A tensor to read, converted and made contiguous if need be.
@@ -72,18 +73,22 @@ class Arguments {
   // Torch returns the very tensor if it has the type.
   template <class Number>
   static py::object converted(py::handle tensor) {
-    return tensor.attr(std::is_same_v<Number, float> ? "float" : std::is_same_v<Number, bool> ? "bool" : "long")();
+    return tensor.attr(std::is_same_v<Number, float>  ? "float"
+                       : std::is_same_v<Number, bool> ? "bool"
+                                                      : "long")();
   }
 
   template <class Number>
   Number* address(py::object tensor, const char* name, std::string_view shape) {
     if (!tensor.attr("is_cpu").cast<bool>()) throw py::value_error(std::string(name) + " must be on the CPU");
-    if (!has_shape(tensor, shape)) throw py::value_error(std::string(name) + " must have the shape " + std::string(shape));
+    if (!has_shape(tensor, shape))
+      throw py::value_error(std::string(name) + " must have the shape " + std::string(shape));
     held_.push_back(tensor);
     // Torch gives an empty tensor no address, and to the kernels null means absent.
     static Number nothing;
     const auto data = tensor.attr("data_ptr")().cast<std::uintptr_t>();
-    if (data == 0 && tensor.attr("numel")().cast<Index>() > 0) throw py::value_error(std::string(name) + " has no memory");
+    if (data == 0 && tensor.attr("numel")().cast<Index>() > 0)
+      throw py::value_error(std::string(name) + " has no memory");
     return data ? reinterpret_cast<Number*>(data) : &nothing;
   }
 

@@ -28,7 +28,9 @@ AttentionQuery query_of(const AdditiveAttention& job, Index row, Index step) {
           .mask = job.mask ? job.mask + row * job.source : nullptr};
 }
 
-double cost(const AdditiveAttention& job) { return kTanhCost * job.batch * job.steps * job.source * job.width; }
+double cost(const AdditiveAttention& job) {
+  return kTanhCost * job.batch * job.steps * job.source * job.width;
+}
 
 }  // namespace
 
@@ -54,7 +56,8 @@ void attend(const AttentionQuery& shared_query, float* attention) {
   for_each_vector(query.length, [&](auto lanes) { lanes.store(attention, scale * lanes.load(attention)); });
 }
 
-void attend_backward(const AttentionQuery& shared_query, const float* d_scores, const AttentionGradients& shared_d) {
+void attend_backward(const AttentionQuery& shared_query, const float* d_scores,
+                     const AttentionGradients& shared_d) {
   const AttentionQuery query = shared_query;
   const AttentionGradients d = shared_d;
   Vector d_gate{};
@@ -96,7 +99,8 @@ void additive_attention_backward(const AdditiveAttention& job, const float* d_sc
                                  const AdditiveAttentionGradients& d, int threads) {
   Team::gather(threads, cost(job), [&](Team& team) {
     const Index width = job.width, source = job.source;
-    // With fewer rows than threads, a row's steps are shared out too, each part with its own sum for the keys.
+    // With fewer rows than threads, a row's steps are shared out too, each part with its own sum for the
+    // keys.
     const Index parts = divide_up(team.size(), std::max<Index>(job.batch, 1)), tasks = job.batch * parts;
     const Scratch d_vectors = zeros(tasks, width), d_coverage_weights = zeros(tasks, width);
     const Scratch d_key_parts = zeros(parts > 1 ? tasks : 0, source * width);

@@ -5,8 +5,12 @@
 namespace fastdims {
 
 Beams::Beams(const SearchRules& rules, std::optional<std::span<const Index>> repeatable)
-    : rules_(rules), bans_stutter_(repeatable.has_value()), beams_(rules.beams, {-kInfinity, 0, {}, {}}), earlier_(beams_) {
-  if (repeatable) std::ranges::copy_if(*repeatable, std::back_inserter(repeatable_), [](Index id) { return id >= 0; });
+    : rules_(rules),
+      bans_stutter_(repeatable.has_value()),
+      beams_(rules.beams, {-kInfinity, 0, {}, {}}),
+      earlier_(beams_) {
+  if (repeatable)
+    std::ranges::copy_if(*repeatable, std::back_inserter(repeatable_), [](Index id) { return id >= 0; });
   beams_[0].total = 0;
   ban(beams_[0]);
 }
@@ -44,7 +48,9 @@ void Beams::advance(const float* log_probs, const Index* ids) {
   for (; kept < count; ++kept) beams_[kept].total = -kInfinity;
 }
 
-float Beams::score(float total, Index length) const { return total * float(std::pow(length, -rules_.length_penalty)); }
+float Beams::score(float total, Index length) const {
+  return total * float(std::pow(length, -rules_.length_penalty));
+}
 
 void Beams::finish(float score, const std::vector<Index>& words) {
   auto is_worse = [&](const Hypothesis& other) { return ranks_before({score, 1}, {other.score, 0}); };

@@ -17,7 +17,7 @@ struct SearchRules {
 };
 
 struct Beam {
-  float total;  // its log-probability; -inf for a beam that holds nothing
+  float total;   // its log-probability; -inf for a beam that holds nothing
   Index parent;  // the beam of the last step that it continues
   std::vector<Index> words, banned;
 };
@@ -33,15 +33,17 @@ class Beams {
   Beams(const SearchRules& rules, std::optional<std::span<const Index>> repeatable);
 
   const Beam& operator[](Index index) const { return beams_[index]; }
-  Index last_word(Index index) const { return written_ && is_alive(index) ? beams_[index].words.back() : rules_.bos; }
+  Index last_word(Index index) const {
+    return written_ && is_alive(index) ? beams_[index].words.back() : rules_.bos;
+  }
   bool is_alive(Index index) const { return beams_[index].total != -kInfinity; }
   // Whether no beam can better the finished hypotheses any more.
   bool is_done() const;
   // Best first; there may be fewer than n_best.
   const std::vector<Hypothesis>& finished() const { return finished_; }
 
-  // Takes each living beam's best next words, [K, K + 1]. The best K candidates that do not end go on. One that
-  // ends within the first K ranks is finished.
+  // Takes each living beam's best next words, [K, K + 1]. The best K candidates that do not end go on. One
+  // that ends within the first K ranks is finished.
   void advance(const float* log_probs, const Index* ids);
 
  private:

@@ -44,7 +44,9 @@ std::vector<RowGroup> groups_for(const Bilstm& layer, const Team& team) {
   return group_rows(layer.lengths, layer.batch, layer.steps, kGroupRows, divide_up(team.size(), 2));
 }
 
-Index length_of(const Bilstm& layer, Index row) { return std::clamp<Index>(layer.lengths[row], 0, layer.steps); }
+Index length_of(const Bilstm& layer, Index row) {
+  return std::clamp<Index>(layer.lengths[row], 0, layer.steps);
+}
 
 struct ForwardWeights {
   PackedMatrix input, recurrent;
@@ -97,7 +99,8 @@ void run_forward(const Sweep& sweep, const ForwardWeights& weights, BilstmTrace<
   for (Index member = 0; member < group.size(); ++member) {
     copy(sweep.last(last.hidden, member), hidden[member], width);
     copy(sweep.last(last.cell, member), cell[member], width);
-    const Rows output = Rows{trace.output, 2 * width}.from(group.rows[member] * layer.steps, sweep.direction * width);
+    const Rows output =
+        Rows{trace.output, 2 * width}.from(group.rows[member] * layer.steps, sweep.direction * width);
     for (Index step = group.lengths[member]; step < layer.steps; ++step) clear(output[step], width);
   }
 }
@@ -135,7 +138,9 @@ void run_backward(const Sweep& sweep, const BackwardWeights& weights, BilstmTrac
     for (tokens.clear(); step >= 0 && std::ssize(tokens) + group.running(step) <= kStretchTokens; --step) {
       const Index running = group.running(step), first = tokens.size();
       for (Index member = 0; member < running; ++member) {
-        auto earlier = [&](const float* states) { return step ? sweep.at(states, width, member, step - 1) : start[0]; };
+        auto earlier = [&](const float* states) {
+          return step ? sweep.at(states, width, member, step - 1) : start[0];
+        };
         if (gradients.d_output)
           add_scaled(d_hidden[member], sweep.at(gradients.d_output, width, member, step), 1, width);
         lstm_cell_backward({.width = width,
@@ -154,7 +159,8 @@ void run_backward(const Sweep& sweep, const BackwardWeights& weights, BilstmTrac
     }
 
     weights.input.multiply(tokens.size(), strided(d_sums), d_inputs);
-    for (Index index = 0; index < std::ssize(tokens); ++index) copy(d_x[tokens[index]], d_inputs[index], input_width);
+    for (Index index = 0; index < std::ssize(tokens); ++index)
+      copy(d_x[tokens[index]], d_inputs[index], input_width);
     multiply({.rows = 4 * width,
               .columns = input_width + width,
               .depth = std::ssize(tokens),

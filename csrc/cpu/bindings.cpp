@@ -1,5 +1,5 @@
-// The Python module. Each function takes keywords only, writes into the tensors that it is given, and releases
-// the GIL while it works. The structs in the kernels' headers say what the arguments mean.
+// The Python module. Each function takes keywords only, writes into the tensors that it is given, and
+// releases the GIL while it works. The structs in the kernels' headers say what the arguments mean.
 #include <chrono>
 
 #include "arguments.h"
@@ -27,14 +27,15 @@ void require(bool holds, const char* rule) {
 
 void call_matmul(Arguments& in, int threads) {
   const Matrices left = in.matrices("left", "B M K"), right = in.matrices("right", "B K N");
-  const Matmul job{.batch = in.size("B"),
-                   .rows = in.size("M"),
-                   .columns = in.size("N"),
-                   .depth = in.size("K"),
-                   .left = left,
-                   .right = right,
-                   .bias = in.optional_input("bias", "N"),
-                   .out = in.output("out", py::len(in["out"].attr("shape")) == 2 && in.size("B") == 1 ? "M N" : "B M N")};
+  const Matmul job{
+      .batch = in.size("B"),
+      .rows = in.size("M"),
+      .columns = in.size("N"),
+      .depth = in.size("K"),
+      .left = left,
+      .right = right,
+      .bias = in.optional_input("bias", "N"),
+      .out = in.output("out", py::len(in["out"].attr("shape")) == 2 && in.size("B") == 1 ? "M N" : "B M N")};
   WithoutGil released;
   matmul(job, threads);
 }
@@ -77,8 +78,9 @@ Bilstm read_bilstm(Arguments& in) {
 void call_bilstm_forward(Arguments& in, int threads) {
   const Bilstm layer = read_bilstm(in);
   float* gates = in.optional_output("gates", "B S 8H");
-  const BilstmTrace<float> trace{
-      .output = in.output("output", "B S 2H"), .gates = gates, .cells = gates ? in.output("cells", "B S 2H") : nullptr};
+  const BilstmTrace<float> trace{.output = in.output("output", "B S 2H"),
+                                 .gates = gates,
+                                 .cells = gates ? in.output("cells", "B S 2H") : nullptr};
   const BilstmLastStates last{.hidden = in.output("hidden", "B 2 H"), .cell = in.output("cell", "B 2 H")};
   WithoutGil released;
   bilstm_forward(layer, trace, last, threads);
@@ -86,8 +88,9 @@ void call_bilstm_forward(Arguments& in, int threads) {
 
 void call_bilstm_backward(Arguments& in, int threads) {
   const Bilstm layer = read_bilstm(in);
-  const BilstmTrace<const float> trace{
-      .output = in.input("output", "B S 2H"), .gates = in.input("gates", "B S 8H"), .cells = in.input("cells", "B S 2H")};
+  const BilstmTrace<const float> trace{.output = in.input("output", "B S 2H"),
+                                       .gates = in.input("gates", "B S 8H"),
+                                       .cells = in.input("cells", "B S 2H")};
   auto direction = [&](const std::string& suffix) {
     return LstmWeights<float>{.input = in.output(("d_weight_ih" + suffix).c_str(), "4H I"),
                               .recurrent = in.output(("d_weight_hh" + suffix).c_str(), "4H H"),
@@ -130,11 +133,12 @@ void call_additive_attention_forward(Arguments& in, int threads) {
 void call_additive_attention_backward(Arguments& in, int threads) {
   const AdditiveAttention job = read_additive_attention(in);
   const float* d_scores = in.input("d_scores", "B T S");
-  const AdditiveAttentionGradients d{.query = in.output("d_query", "B T A"),
-                                     .keys = in.output("d_keys", "B S A"),
-                                     .vector = in.output("d_vector", "A"),
-                                     .coverage = job.coverage ? in.output("d_coverage", "B T S") : nullptr,
-                                     .coverage_weight = job.coverage ? in.output("d_coverage_weight", "A") : nullptr};
+  const AdditiveAttentionGradients d{
+      .query = in.output("d_query", "B T A"),
+      .keys = in.output("d_keys", "B S A"),
+      .vector = in.output("d_vector", "A"),
+      .coverage = job.coverage ? in.output("d_coverage", "B T S") : nullptr,
+      .coverage_weight = job.coverage ? in.output("d_coverage_weight", "A") : nullptr};
   WithoutGil released;
   additive_attention_backward(job, d_scores, d, threads);
 }
@@ -170,8 +174,10 @@ Decoder read_decoder(Arguments& in) {
 template <class Number>
 DecoderTrace<Number> read_trace(Arguments& in) {
   auto field = [&](const char* name, const char* shape) {
-    if constexpr (std::is_const_v<Number>) return in.input(name, shape);
-    else return in.output(name, shape);
+    if constexpr (std::is_const_v<Number>)
+      return in.input(name, shape);
+    else
+      return in.output(name, shape);
   };
   Number* states = field("states", "B T H+M");
   return {.steps = in.size("T"),
@@ -213,7 +219,8 @@ void call_decoder_backward(Arguments& in, int threads) {
 Vocabulary read_vocabulary(Arguments& in) {
   const float* weight = in.input("weight", "V D");
   require(in.size("V") > 0, "weight must have a row for at least one word");
-  return {.size = in.size("V"), .width = in.size("D"), .weight = weight, .bias = in.optional_input("bias", "V")};
+  return {
+      .size = in.size("V"), .width = in.size("D"), .weight = weight, .bias = in.optional_input("bias", "V")};
 }
 
 void call_softmax_pass(Arguments& in, int threads) {
@@ -294,8 +301,10 @@ void call_search(Arguments& in, int threads) {
                    .repeatable = repeatable,
                    .words = words,
                    .scores = in.output("scores", "B n")};
-  require(std::min({job.rules.beams, job.rules.n_best, job.rules.max_length}) > 0, "the search needs a beam and a step");
-  require(std::min({job.rules.bos, job.rules.no_repeat_ngram, job.unknown}) >= 0, "ids and sizes must not be negative");
+  require(std::min({job.rules.beams, job.rules.n_best, job.rules.max_length}) > 0,
+          "the search needs a beam and a step");
+  require(std::min({job.rules.bos, job.rules.no_repeat_ngram, job.unknown}) >= 0,
+          "ids and sizes must not be negative");
   require(job.unknown < job.embedded_words, "the unknown word must have an embedding");
 
   // A long search lets Python handle Ctrl-C. Taking the GIL may mean a wait, so this is rare.
@@ -344,9 +353,11 @@ void call_optimizer_step(Arguments& in, int threads) {
                 .beta2 = in.get<double>("beta2"),
                 .epsilon = in.get<double>("epsilon")};
   const py::list gradients = in["gradients"], starts = in["starts"], sizes = in["sizes"];
-  require(gradients.size() == starts.size() && gradients.size() == sizes.size(), "each parameter needs a gradient");
+  require(gradients.size() == starts.size() && gradients.size() == sizes.size(),
+          "each parameter needs a gradient");
   for (std::size_t index = 0; index < gradients.size(); ++index)
-    update.gradients.push_back(read_gradient(in, gradients[index], starts[index].cast<Index>(), sizes[index].cast<Index>()));
+    update.gradients.push_back(
+        read_gradient(in, gradients[index], starts[index].cast<Index>(), sizes[index].cast<Index>()));
   WithoutGil released;
   optimizer_step(update, threads);
 }

@@ -58,11 +58,12 @@ struct ForwardWeights {
   PackedMatrix recurrent, query;
 };
 
-void run_forward(const Decoder& decoder, const ForwardWeights& weights, const RowGroup& group, ConstRows inputs,
-                 const DecoderTrace<float>& fields) {
+void run_forward(const Decoder& decoder, const ForwardWeights& weights, const RowGroup& group,
+                 ConstRows inputs, const DecoderTrace<float>& fields) {
   const TraceRows<float> trace(decoder, fields);
   const Index width = decoder.width, members = group.size();
-  Scratch states(members, decoder.state_width()), sums(members, 4 * width), projected(members, decoder.query_width());
+  Scratch states(members, decoder.state_width()), sums(members, 4 * width),
+      projected(members, decoder.query_width());
   Scratch covered = zeros(members, decoder.source), first_cell = zeros(1, width), shares(1, decoder.source);
   for (Index member = 0; member < members; ++member)
     copy(states[member], decoder.initial + group.rows[member] * decoder.state_width(), decoder.state_width());
@@ -99,7 +100,8 @@ void run_forward(const Decoder& decoder, const ForwardWeights& weights, const Ro
 
   for (Index member = 0; member < members; ++member) {
     const Index end = group.rows[member] * fields.steps + group.lengths[member];
-    for (Rows field : {trace.states, trace.attention, trace.gates, trace.cells, trace.queries, trace.coverage})
+    for (Rows field :
+         {trace.states, trace.attention, trace.gates, trace.cells, trace.queries, trace.coverage})
       clear(field[end], (fields.steps - group.lengths[member]) * field.stride);
   }
 }
@@ -130,7 +132,8 @@ class GroupBackward {
         first_cell_(zeros(1, decoder.width)) {}
 
   void run(const BackwardWeights& weights) {
-    for (Index article : group_.rows) clear(d_keys(article)[0], decoder_.versions * decoder_.source * decoder_.key_width);
+    for (Index article : group_.rows)
+      clear(d_keys(article)[0], decoder_.versions * decoder_.source * decoder_.key_width);
     for (Index step = group_.longest() - 1; step >= 0; --step) {
       const Index running = group_.running(step);
       for (Index member = 0; member < running; ++member) through_attention(member, step);
@@ -262,25 +265,30 @@ void read_article(const Decoder& decoder, const ArticleReading& reading) {
   }
 }
 
-void decoder_forward(const Decoder& decoder, const float* inputs, const DecoderTrace<float>& trace, int threads) {
+void decoder_forward(const Decoder& decoder, const float* inputs, const DecoderTrace<float>& trace,
+                     int threads) {
   Team::gather(threads, cost(decoder, trace.steps), [&](Team& team) {
     const Index width = decoder.width, state_width = decoder.state_width();
-    const ForwardWeights weights{.recurrent = {transposed({decoder.recurrent, state_width}), state_width, 4 * width},
-                                 .query = {transposed({decoder.query, width}), width, decoder.query_width()}};
-    const auto groups = group_rows(trace.lengths, decoder.batch, trace.steps, largest_group(decoder), team.size());
+    const ForwardWeights weights{
+        .recurrent = {transposed({decoder.recurrent, state_width}), state_width, 4 * width},
+        .query = {transposed({decoder.query, width}), width, decoder.query_width()}};
+    const auto groups =
+        group_rows(trace.lengths, decoder.batch, trace.steps, largest_group(decoder), team.size());
     team.run(groups.size(),
              [&](Index group) { run_forward(decoder, weights, groups[group], {inputs, 4 * width}, trace); });
   });
 }
 
-void decoder_backward(const Decoder& decoder, const DecoderTrace<const float>& trace, const DecoderGradients& d,
-                      int threads) {
+void decoder_backward(const Decoder& decoder, const DecoderTrace<const float>& trace,
+                      const DecoderGradients& d, int threads) {
   Team::gather(threads, 2 * cost(decoder, trace.steps), [&](Team& team) {
     const Index width = decoder.width, state_width = decoder.state_width(), key_width = decoder.key_width;
-    const BackwardWeights weights{.recurrent = {strided({decoder.recurrent, state_width}), 4 * width, state_width},
-                                  .query = {strided({decoder.query, width}), decoder.query_width(), width}};
+    const BackwardWeights weights{
+        .recurrent = {strided({decoder.recurrent, state_width}), 4 * width, state_width},
+        .query = {strided({decoder.query, width}), decoder.query_width(), width}};
     const Scratch d_vectors = zeros(decoder.batch, 2 * key_width);
-    const auto groups = group_rows(trace.lengths, decoder.batch, trace.steps, largest_group(decoder), team.size());
+    const auto groups =
+        group_rows(trace.lengths, decoder.batch, trace.steps, largest_group(decoder), team.size());
     team.run(groups.size(),
              [&](Index group) { GroupBackward(decoder, trace, d, groups[group], d_vectors).run(weights); });
 

@@ -67,8 +67,9 @@ struct DecoderGradients {
 };
 
 // `inputs` [B, T, 4H] is the previous word's term of the gates.
-void decoder_forward(const Decoder& decoder, const float* inputs, const DecoderTrace<float>& trace, int threads);
-void decoder_backward(const Decoder& decoder, const DecoderTrace<const float>& trace, const DecoderGradients& d,
-                      int threads);
+void decoder_forward(const Decoder& decoder, const float* inputs, const DecoderTrace<float>& trace,
+                     int threads);
+void decoder_backward(const Decoder& decoder, const DecoderTrace<const float>& trace,
+                      const DecoderGradients& d, int threads);
 
 }  // namespace fastdims

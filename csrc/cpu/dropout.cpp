@@ -19,7 +19,8 @@ void drop(const Dropout job, Slice part) {
   for (int lane = 0; lane < kLanes; ++lane) first_indices[lane] = part.begin + lane;
   for_each_vector(part.size(), [&](auto lanes) {
     const Bits draws = scramble(scramble(first_indices + std::uint32_t(lanes.offset) + low_seed) ^ high_seed);
-    lanes.store(job.out + part.begin, lanes.load(job.x + part.begin) * (draws >= least_kept ? scale : Vector{}));
+    lanes.store(job.out + part.begin,
+                lanes.load(job.x + part.begin) * (draws >= least_kept ? scale : Vector{}));
   });
 }
 

@@ -1,4 +1,5 @@
-// Dropout whose mask is a hash of a seed and each element's index. The gradient makes it again, so it is not kept.
+// Dropout whose mask is a hash of a seed and each element's index. The gradient makes it again, so it is not
+// kept.
 #pragma once
 
 #include "simd.h"

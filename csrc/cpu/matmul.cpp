@@ -6,8 +6,10 @@
 namespace fastdims {
 namespace {
 
-// A task packs the right side of its block, which fits in the second-level cache, and passes strips of rows by it.
-constexpr Index kBlockRows = 160 * kTileRows, kBlockColumns = 256, kBlockDepth = 256, kStripRows = 8 * kTileRows;
+// A task packs the right side of its block, which fits in the second-level cache, and passes strips of rows
+// by it.
+constexpr Index kBlockRows = 160 * kTileRows, kBlockColumns = 256, kBlockDepth = 256,
+                kStripRows = 8 * kTileRows;
 
 // These rows of a matrix, if their `used` floats lie close enough together to fetch them as one stretch.
 Upcoming upcoming_rows(Strided first, Index rows, Index used) {
@@ -37,10 +39,12 @@ void multiply_block(const Matmul& job, Index matrix, Slice rows, Slice columns) 
     }
     const Index strip_rows = next_stretch[0].length || next_stretch[1].length ? rows.size() : kStripRows;
     for (Index row = 0; row < rows.size(); row += strip_rows) {
-      const Index count = std::min(strip_rows, rows.size() - row), next = std::min(count, rows.size() - row - count);
+      const Index count = std::min(strip_rows, rows.size() - row),
+                  next = std::min(count, rows.size() - row - count);
       const Upcomings next_strip = {upcoming_rows(part.from(row + count), next, depth.size()),
                                     upcoming_rows(strided(out.from(row + count)), next, columns.size())};
-      packed.multiply(count, part.from(row), out.from(row), addend.from(row), next ? next_strip : next_stretch);
+      packed.multiply(count, part.from(row), out.from(row), addend.from(row),
+                      next ? next_strip : next_stretch);
     }
   }
 }
@@ -57,9 +61,12 @@ void matmul(const Matmul& job, int threads) {
     auto is_uneven = [&](Index blocks) { return blocks < team.shares() && blocks % team.size() != 0; };
     while (is_uneven(job.batch * row_blocks * column_blocks)) {
       const Index height = job.rows / row_blocks, width = job.columns / column_blocks;
-      if (width >= 2 * kPanelWidth && width >= height) ++column_blocks;
-      else if (height >= 4 * kTileRows) ++row_blocks;
-      else break;
+      if (width >= 2 * kPanelWidth && width >= height)
+        ++column_blocks;
+      else if (height >= 4 * kTileRows)
+        ++row_blocks;
+      else
+        break;
     }
     team.run(job.batch * row_blocks * column_blocks, [&](Index block) {
       const Slice columns(job.columns, column_blocks, block % column_blocks, kPanelWidth);

@@ -12,7 +12,9 @@ struct Fetcher {
 
   Fetcher(Upcoming upcoming, Index rounds, const void* harmless)
       : address(reinterpret_cast<std::uintptr_t>(upcoming.length ? upcoming.data : harmless)),
-        step(upcoming.length && rounds ? std::min(kCacheLine, divide_up(upcoming.length * sizeof(float), rounds)) : 0) {}
+        step(upcoming.length && rounds
+                 ? std::min(kCacheLine, divide_up(upcoming.length * sizeof(float), rounds))
+                 : 0) {}
 
   FASTDIMS_INLINE void advance() {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
@@ -66,7 +68,8 @@ __attribute__((flatten)) void multiply_tile(const Product& product, Tile& tile) 
   tile.second_fetcher = second_fetcher;
 
   // What is added comes last: the products then need not wait for it, and are not rounded to its size.
-  if (product.row_bias) for_each_sum([&](int row, int vector) { sums[row][vector] += product.row_bias[tile.row + row]; });
+  if (product.row_bias)
+    for_each_sum([&](int row, int vector) { sums[row][vector] += product.row_bias[tile.row + row]; });
   if (const ConstRows addend = product.addend.from(tile.row, tile.column))
     for_each_sum([&](int row, int vector) { sums[row][vector] += load_vector(addend[row], vector); });
   const Rows out = product.out.from(tile.row, tile.column);
@@ -124,7 +127,8 @@ void multiply(const Product& product) {
             .second_fetcher = {product.upcoming[1], rounds, &product}};
 
   while (tile.column < product.columns) {
-    const Index remaining = product.columns - tile.column, vectors = next_piece(divide_up(remaining, kLanes), kTileVectors);
+    const Index remaining = product.columns - tile.column,
+                vectors = next_piece(divide_up(remaining, kLanes), kTileVectors);
     tile.last_lanes = std::min<Index>(kLanes, remaining - (vectors - 1) * kLanes);
     for (tile.row = 0; tile.row < product.rows;) {
       const Index height = next_piece(product.rows - tile.row, kTileRows);
@@ -150,7 +154,9 @@ void copy_matrix(Rows to, Strided from, Index rows, Index columns) {
 }
 
 PackedMatrix::PackedMatrix(Index depth, Index columns)
-    : depth_(depth), columns_(columns), panels_(divide_up(columns, kPanelWidth) * depth, kPanelWidth, kPanelWidth) {}
+    : depth_(depth),
+      columns_(columns),
+      panels_(divide_up(columns, kPanelWidth) * depth, kPanelWidth, kPanelWidth) {}
 
 PackedMatrix::PackedMatrix(Strided matrix, Index depth, Index columns) : PackedMatrix(depth, columns) {
   set_rows(0, depth, matrix);

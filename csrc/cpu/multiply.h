@@ -25,7 +25,7 @@ struct Product {
   Strided left;
   ConstRows right;
   Rows out;
-  ConstRows addend = {};  // absent, `out` itself, another matrix, or with a stride of 0 a bias
+  ConstRows addend = {};            // absent, `out` itself, another matrix, or with a stride of 0 a bias
   const float* row_bias = nullptr;  // [rows]: added to each column
   Upcomings upcoming = {};
 };

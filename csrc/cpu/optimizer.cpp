@@ -31,7 +31,8 @@ void update_range(const Update& update, Index start, Index size, const float* gr
       square += lanes.load(squares);
     }
     lanes.store(squares, square);
-    lanes.store(weights, kept * lanes.load(weights) - step_size * direction / (square_root(square) * squares_scale + epsilon));
+    lanes.store(weights, kept * lanes.load(weights) -
+                             step_size * direction / (square_root(square) * squares_scale + epsilon));
   });
 }
 
@@ -44,12 +45,14 @@ class Updater {
 
   // Of the weights from `begin` to `end`, which are whole rows if the gradient is sparse.
   void update_piece(const Gradient& gradient, Index begin, Index end) const {
-    if (!gradient.is_sparse) return apply(gradient.start + begin, end - begin, gradient.values ? gradient.values + begin : nullptr);
+    if (!gradient.is_sparse)
+      return apply(gradient.start + begin, end - begin, gradient.values ? gradient.values + begin : nullptr);
 
     const Index width = gradient.row_width;
     std::vector<std::pair<Index, Index>> entries;  // each with its row's offset first
     for (Index entry = 0; entry < gradient.entries; ++entry)
-      if (Index offset = gradient.rows[entry] * width; begin <= offset && offset < end) entries.emplace_back(offset, entry);
+      if (Index offset = gradient.rows[entry] * width; begin <= offset && offset < end)
+        entries.emplace_back(offset, entry);
     std::ranges::sort(entries);
 
     const Scratch sum(1, width);
@@ -57,7 +60,8 @@ class Updater {
     for (auto next = entries.begin(); next != entries.end();) {
       const Index offset = next->first;
       clear(sum[0], width);
-      for (; next != entries.end() && next->first == offset; ++next) add_scaled(sum[0], gradient.values + next->second * width, 1, width);
+      for (; next != entries.end() && next->first == offset; ++next)
+        add_scaled(sum[0], gradient.values + next->second * width, 1, width);
       apply(gradient.start + done, offset - done, nullptr);
       apply(gradient.start + offset, width, sum[0]);
       done = offset + width;
@@ -68,7 +72,8 @@ class Updater {
  private:
   void apply(Index start, Index size, const float* gradient) const {
     // With no gradient, plain Adagrad leaves a weight as it is.
-    if (gradient || update_.momentum || update_.weight_decay != 0) update_range(update_, start, size, gradient, step_size_, squares_scale_);
+    if (gradient || update_.momentum || update_.weight_decay != 0)
+      update_range(update_, start, size, gradient, step_size_, squares_scale_);
   }
 
   const Update& update_;
@@ -87,11 +92,14 @@ void optimizer_step(const Update& update, int threads) {
     // Each piece of a sparse gradient looks through all its entries, so there are few.
     const Index least = gradient.is_sparse ? std::max(kPieceSize, gradient.size / (8 * threads)) : kPieceSize;
     const Index size = gradient.is_sparse ? round_up(least, std::max<Index>(gradient.row_width, 1)) : least;
-    for (Index begin = 0; begin < gradient.size; begin += size) pieces.push_back({gradient, begin, std::min(begin + size, gradient.size)});
+    for (Index begin = 0; begin < gradient.size; begin += size)
+      pieces.push_back({gradient, begin, std::min(begin + size, gradient.size)});
   }
   const Updater updater(update);
   Team::gather(threads, double(pieces.size()) * kPieceSize, [&](Team& team) {
-    team.run(pieces.size(), [&](Index index) { updater.update_piece(pieces[index].gradient, pieces[index].begin, pieces[index].end); });
+    team.run(pieces.size(), [&](Index index) {
+      updater.update_piece(pieces[index].gradient, pieces[index].begin, pieces[index].end);
+    });
   });
 }
 

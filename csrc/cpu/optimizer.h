@@ -9,8 +9,8 @@ namespace fastdims {
 
 // One parameter's gradient: dense, sparse in its rows, or absent, which stands for zeros.
 struct Gradient {
-  Index start, size;            // of the parameter in the flat buffers
-  const float* values;          // [size], or [entries, row_width], or null
+  Index start, size;    // of the parameter in the flat buffers
+  const float* values;  // [size], or [entries, row_width], or null
   bool is_sparse = false;
   const Index* rows = nullptr;  // [entries], in any order and with repeats
   Index entries = 0, row_width = 0;

@@ -30,8 +30,10 @@ class BestK {
   const std::vector<Scored>& best_first() const { return best_; }
 
   void offer(Scored candidate) {
-    if (std::ssize(best_) < k_) best_.push_back(candidate);
-    else if (!ranks_before(candidate, best_.back())) return;
+    if (std::ssize(best_) < k_)
+      best_.push_back(candidate);
+    else if (!ranks_before(candidate, best_.back()))
+      return;
     Index rank = best_.size() - 1;
     for (; rank > 0 && ranks_before(candidate, best_[rank - 1]); --rank) best_[rank] = best_[rank - 1];
     best_[rank] = candidate;

@@ -30,7 +30,8 @@ inline std::vector<RowGroup> group_rows(const Index* lengths, Index batch, Index
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](Index a, Index b) { return lengths[a] > lengths[b]; });
 
-  const Index bands = divide_up(batch, largest * threads), band_rows = divide_up(batch, bands * threads) * threads;
+  const Index bands = divide_up(batch, largest * threads),
+              band_rows = divide_up(batch, bands * threads) * threads;
   std::vector<RowGroup> groups(bands * threads);
   for (Index rank = 0; rank < batch; ++rank) {
     RowGroup& group = groups[rank / band_rows * threads + rank % threads];

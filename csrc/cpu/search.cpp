@@ -39,12 +39,15 @@ class Searcher {
         sources_(decoder_.batch) {
     team.run(2, [&](Index part) { part == 0 ? pack_recurrent_weights() : pack_other_weights(); });
     team.run(decoder_.batch, [&](Index article) {
-      sources_[article] = SourceWords(std::span(job.source_ids + article * decoder_.source, decoder_.length(article)));
-      copy(earlier_.states[article * beam_count_], decoder_.initial + article * decoder_.state_width(), decoder_.state_width());
+      sources_[article] =
+          SourceWords(std::span(job.source_ids + article * decoder_.source, decoder_.length(article)));
+      copy(earlier_.states[article * beam_count_], decoder_.initial + article * decoder_.state_width(),
+           decoder_.state_width());
     });
     for (Index article = 0; article < decoder_.batch; ++article) {
       std::optional<std::span<const Index>> repeatable;
-      if (job.repeatable) repeatable = std::span(job.repeatable + article * job.repeatable_count, job.repeatable_count);
+      if (job.repeatable)
+        repeatable = std::span(job.repeatable + article * job.repeatable_count, job.repeatable_count);
       beams_.emplace_back(job.rules, repeatable);
       if (decoder_.length(article) > 0) running_.push_back(article);
     }
@@ -54,7 +57,8 @@ class Searcher {
 
   void step() {
     const Index articles = running_.size(), k = beam_count_ + 1;
-    const Index groups = std::min(articles, round_up(divide_up(articles * beam_count_, kGroupBeams), team_.size()));
+    const Index groups =
+        std::min(articles, round_up(divide_up(articles * beam_count_, kGroupBeams), team_.size()));
     auto group_of = [&](Index group) {
       const Slice slice(articles, groups, group);
       return std::span(running_).subspan(slice.begin, slice.size());
@@ -85,25 +89,30 @@ class Searcher {
 
  private:
   void pack_recurrent_weights() {
-    cell_weights_.set_rows(0, decoder_.state_width(), transposed({decoder_.recurrent, decoder_.state_width()}));
+    cell_weights_.set_rows(0, decoder_.state_width(),
+                           transposed({decoder_.recurrent, decoder_.state_width()}));
   }
 
   void pack_other_weights() {
     const Index state_width = decoder_.state_width();
-    cell_weights_.set_rows(state_width, job_.embedding_width, transposed({job_.inputs, job_.embedding_width}));
+    cell_weights_.set_rows(state_width, job_.embedding_width,
+                           transposed({job_.inputs, job_.embedding_width}));
     query_weights_.set_rows(0, decoder_.width, transposed({decoder_.query, decoder_.width}));
     readout_weights_.set_rows(0, state_width, transposed({job_.readout, state_width}));
   }
 
   // Eq. 11-16 for the living beams of these articles, which are always an article's first few.
   void decode(std::span<const Index> articles) {
-    const Index width = decoder_.width, state_width = decoder_.state_width(), embedding_width = job_.embedding_width;
+    const Index width = decoder_.width, state_width = decoder_.state_width(),
+                embedding_width = job_.embedding_width;
     std::vector<Index> rows, parents;
     Scratch states(articles.size() * beam_count_, state_width + embedding_width);  // each with its last word
     for (Index article : articles)
       for (Index beam = 0; beam < beam_count_ && beams_[article].is_alive(beam); ++beam) {
-        const Index word = beams_[article].last_word(beam), parent = article * beam_count_ + beams_[article][beam].parent;
-        const float* embedded = job_.embedding + (word < job_.embedded_words ? word : job_.unknown) * embedding_width;
+        const Index word = beams_[article].last_word(beam),
+                    parent = article * beam_count_ + beams_[article][beam].parent;
+        const float* embedded =
+            job_.embedding + (word < job_.embedded_words ? word : job_.unknown) * embedding_width;
         copy(states[rows.size()], earlier_.states[parent], state_width);
         copy(states[rows.size()] + state_width, embedded, embedding_width);
         rows.push_back(article * beam_count_ + beam);
@@ -111,7 +120,8 @@ class Searcher {
       }
 
     const Index count = rows.size();
-    Scratch sums(count, 4 * width), projected(count, decoder_.query_width()), readouts(count, job_.vocabulary.width);
+    Scratch sums(count, 4 * width), projected(count, decoder_.query_width()),
+        readouts(count, job_.vocabulary.width);
     cell_weights_.multiply(count, strided(states), sums, {job_.inputs_bias, 0});
     for (Index index = 0; index < count; ++index) {
       lstm_cell({.width = width,

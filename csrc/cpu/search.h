@@ -25,9 +25,10 @@ struct Search {
   float gate_bias;
   const Index* source_ids;  // [B, S]
   Index repeatable_count;
-  const Index* repeatable;  // [B, R], padded with -1: the only words that may follow themselves. Null allows all
-  Index* words;             // [B, n_best, max_length], best first, padded
-  float* scores;            // [B, n_best]; -inf where fewer hypotheses are possible
+  const Index*
+      repeatable;  // [B, R], padded with -1: the only words that may follow themselves. Null allows all
+  Index* words;    // [B, n_best, max_length], best first, padded
+  float* scores;   // [B, n_best]; -inf where fewer hypotheses are possible
 };
 
 // Calls `between_steps` on the caller's thread, which may throw to stop the search.

@@ -179,9 +179,13 @@ FASTDIMS_INLINE Vector shuffle(Vector a, Vector b) {
 }
 
 template <int run>
-constexpr int even_runs(int lane) { return lane & run ? kLanes + lane - run : lane; }
+constexpr int even_runs(int lane) {
+  return lane & run ? kLanes + lane - run : lane;
+}
 template <int run>
-constexpr int odd_runs(int lane) { return lane & run ? kLanes + lane : lane + run; }
+constexpr int odd_runs(int lane) {
+  return lane & run ? kLanes + lane : lane + run;
+}
 
 template <int run = kLanes / 2>
 FASTDIMS_INLINE void transpose(Vector (&rows)[kLanes]) {

@@ -28,19 +28,23 @@ class Chunk {
         space_(space),
         hidden_(gather_hidden()),
         columns_(hidden_, rows.size(), vocabulary_.width),
-        lse_(zeros(1, kChunkRows)),
+        maxima_(zeros(1, kChunkRows)),
+        reciprocals_(zeros(1, kChunkRows)),
         scales_(zeros(1, kChunkRows)) {}
 
   void run(Team& team, bool is_first) {
     team.run(space_.slices.size(), [&](Index slice) { scan(words_of(slice), space_.slices[slice]); });
     join_lse();
-    if (job_.mean_weight) team.run(columns_.padded_rows() / kLanes, [&](Index vector) { join_mean_weight(vector); });
+    if (job_.mean_weight)
+      team.run(columns_.padded_rows() / kLanes, [&](Index vector) { join_mean_weight(vector); });
     if (job_.sums.weight)
       team.run(space_.slices.size(), [&](Index slice) { sum_over_rows(words_of(slice), is_first); });
   }
 
  private:
-  Slice words_of(Index slice) const { return {vocabulary_.size, std::ssize(space_.slices), slice, kBlockWords}; }
+  Slice words_of(Index slice) const {
+    return {vocabulary_.size, std::ssize(space_.slices), slice, kBlockWords};
+  }
 
   Scratch gather_hidden() const {
     Scratch hidden(rows_.size(), vocabulary_.width);
@@ -96,9 +100,12 @@ class Chunk {
         total.add(softmax.max[row % kLanes], softmax.sum[row % kLanes]);
       }
       const Index index = rows_[row];
-      const float lse = job_.lse[index] = lse_[0][row] = total.value();
+      const float lse = job_.lse[index] = total.value();
+      maxima_[0][row] = total.max;
+      reciprocals_[0][row] = 1 / total.sum;
       if (const SoftmaxSums& sums = job_.sums; sums.weight)
-        scales_[0][row] = sums.d_lse[index] + sums.d_generated[index] * sigmoid(sums.log_odds[index] - lse);
+        scales_[0][row] =
+            (sums.d_lse[index] + sums.d_generated[index] * sigmoid(sums.log_odds[index] - lse)) / total.sum;
     }
   }
 
@@ -106,7 +113,8 @@ class Chunk {
     const Index first = vector * kLanes, width = vocabulary_.width;
     const Scratch columns = zeros(width, kLanes), means(kLanes, width);
     for (const SliceSums& slice : space_.slices) {
-      const Vector factor = exp(slice.softmax[vector].max - load(lse_[0] + first));
+      const Vector factor =
+          exp(slice.softmax[vector].max - load(maxima_[0] + first)) * load(reciprocals_[0] + first);
       for (Index feature = 0; feature < width; ++feature)
         store(columns[feature], load(columns[feature]) + factor * load(slice.weights[feature] + first));
     }
@@ -121,10 +129,11 @@ class Chunk {
     const Rows out{job_.sums.weight, width};
     for (Index first = words.begin; first < words.end; first += kBlockWords) {
       const WordBlock block(words, first);
-      const float *maxima = space_.maxima[first / kBlockWords], *lse = lse_[0], *scales = scales_[0];
+      const float *block_maxima = space_.maxima[first / kBlockWords], *maxima = maxima_[0],
+                  *scales = scales_[0];
       float* factor = factors[0];
       for_each_vector(rows, [&](auto lanes) {
-        lanes.store(factor, lanes.load(scales) * exp(lanes.load(maxima) - lanes.load(lse)));
+        lanes.store(factor, lanes.load(scales) * exp(lanes.load(block_maxima) - lanes.load(maxima)));
       });
       for (Index word = 0; word < block.count; ++word) {
         const float* odds = space_.odds[first + word];
@@ -155,18 +164,23 @@ class Chunk {
   Workspace& space_;
   const Scratch hidden_;
   const HiddenColumns columns_;
-  Scratch lse_, scales_;
+  // softmax(z) = exp(z - maximum) * reciprocal, which rounds less than exp(z - lse) where z is large.
+  Scratch maxima_, reciprocals_;
+  Scratch scales_;  // times the reciprocals
 };
 
 }  // namespace
 
 void softmax_pass(const SoftmaxPass& job, int threads) {
-  const Index words = job.vocabulary.size, width = job.vocabulary.width, blocks = divide_up(words, kBlockWords);
+  const Index words = job.vocabulary.size, width = job.vocabulary.width,
+              blocks = divide_up(words, kBlockWords);
   std::vector<Index> counted;
   for (Index row = 0; row < job.rows; ++row) {
     job.lse[row] = 0;
-    if (job.counted[row]) counted.push_back(row);
-    else if (job.mean_weight) clear(job.mean_weight + row * width, width);
+    if (job.counted[row])
+      counted.push_back(row);
+    else if (job.mean_weight)
+      clear(job.mean_weight + row * width, width);
   }
   const Index count = counted.size(), chunks = divide_up(count, kChunkRows);
   if (count == 0 && job.sums.weight) {

@@ -1,7 +1,8 @@
 // The pointer loss's pass over the vocabulary, with z = W h + b.
 //
-// It finds logsumexp(z), and for the gradients softmax(z) W and the sums of softmax(z) over rows. These are three
-// products where a pass in each direction would take four. Only kChunkRows rows have their logits at once.
+// It finds logsumexp(z), and for the gradients softmax(z) W and the sums of softmax(z) over rows. These are
+// three products where a pass in each direction would take four. Only kChunkRows rows have their logits at
+// once.
 #pragma once
 
 #include "vocabulary.h"

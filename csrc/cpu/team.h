@@ -1,9 +1,9 @@
 // The threads of one call.
 //
 // They are those of torch's own OpenMP pool, so two pools never spin against each other. A call enters the
-// pool once. Within it, whichever thread is free takes the next task, and nobody waits for a thread that holds
-// none, so a core that is busy with another process just does less. No result depends on who ran a task: sums
-// over tasks are kept apart, and added in the tasks' order.
+// pool once. Within it, whichever thread is free takes the next task, and nobody waits for a thread that
+// holds none, so a core that is busy with another process just does less. No result depends on who ran a
+// task: sums over tasks are kept apart, and added in the tasks' order.
 #pragma once
 
 #include <atomic>

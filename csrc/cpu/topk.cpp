@@ -20,7 +20,8 @@ struct Findings {
   BestK logits;
 };
 
-// Follows one vector of logits down the vocabulary. Lane i is row i % period, and i / period words further on.
+// Follows one vector of logits down the vocabulary. Lane i is row i % period, and i / period words further
+// on.
 template <int period>
 class LaneScanner {
  public:
@@ -40,12 +41,14 @@ class LaneScanner {
 
     if (!any_above(largest, threshold_)) return;  // as nearly always, once a few blocks have been seen
     for (Index vector = 0; vector < vectors; ++vector)
-      if (any_above(load(logits[vector]), threshold_)) offer(logits[vector], first_word + vector * (kLanes / period));
+      if (any_above(load(logits[vector]), threshold_))
+        offer(logits[vector], first_word + vector * (kLanes / period));
   }
 
   void finish() const {
     for (int lane = 0; lane < kLanes; ++lane)
-      if (lane % period < std::ssize(queries_)) findings_[lane % period].lse.add(softmax_.max[lane], softmax_.sum[lane]);
+      if (lane % period < std::ssize(queries_))
+        findings_[lane % period].lse.add(softmax_.max[lane], softmax_.sum[lane]);
   }
 
  private:
@@ -68,7 +71,8 @@ class LaneScanner {
 template <int period>
 std::vector<LaneScanner<period>> scanners_for(std::span<const WordQuery> queries, Findings* findings) {
   std::vector<LaneScanner<period>> scanners;
-  for (Index row = 0; row < std::ssize(queries); row += period) scanners.emplace_back(queries.subspan(row), findings + row);
+  for (Index row = 0; row < std::ssize(queries); row += period)
+    scanners.emplace_back(queries.subspan(row), findings + row);
   return scanners;
 }
 
@@ -79,7 +83,8 @@ Scratch gather_hidden(std::span<const WordQuery> queries, Index width) {
   return hidden;
 }
 
-void scan_wide(const Vocabulary& vocabulary, Slice words, std::span<const WordQuery> queries, Findings* findings) {
+void scan_wide(const Vocabulary& vocabulary, Slice words, std::span<const WordQuery> queries,
+               Findings* findings) {
   const HiddenColumns columns(gather_hidden(queries, vocabulary.width), queries.size(), vocabulary.width);
   const Scratch logits(kBlockWords, columns.padded_rows());
   auto scanners = scanners_for<kLanes>(queries, findings);
@@ -95,7 +100,8 @@ void scan_wide(const Vocabulary& vocabulary, Slice words, std::span<const WordQu
 constexpr int word_of_lane(int lane) { return lane / kNarrowRows; }
 
 // The products of kNarrowWords words, `word_stride` floats apart, with kNarrowRows rows.
-FASTDIMS_INLINE Vector narrow_products(const float* weights, Index word_stride, ConstRows hidden, Index width) {
+FASTDIMS_INLINE Vector narrow_products(const float* weights, Index word_stride, ConstRows hidden,
+                                       Index width) {
   constexpr Index kFetchAhead = 2048;  // floats, fetched in the order in which they lie
   Vector sums[kLanes] = {};
   for_each_vector(width, [&](auto lanes) {
@@ -104,31 +110,37 @@ FASTDIMS_INLINE Vector narrow_products(const float* weights, Index word_stride, 
       __builtin_prefetch(weights + kFetchAhead + lanes.offset * kNarrowWords + word * kLanes);
       const Vector weight = lanes.load(weights + word * word_stride);
 #pragma GCC unroll 4
-      for (int row = 0; row < kNarrowRows; ++row) sums[word * kNarrowRows + row] += weight * lanes.load(hidden[row]);
+      for (int row = 0; row < kNarrowRows; ++row)
+        sums[word * kNarrowRows + row] += weight * lanes.load(hidden[row]);
     }
   });
   return sum_each(sums);
 }
 
 // Writes the block's logits [words, kNarrowRows], and -inf to the end of their last vector.
-void project_narrow(const Vocabulary& shared_vocabulary, const WordBlock& block, ConstRows hidden, float* logits) {
+void project_narrow(const Vocabulary& shared_vocabulary, const WordBlock& block, ConstRows hidden,
+                    float* logits) {
   const Vocabulary vocabulary = shared_vocabulary;
   const Index first = block.first, count = block.count;
   Index word = 0;
   for (; word + kNarrowWords <= count; word += kNarrowWords) {
-    const Vector biases = vocabulary.bias ? load_first(vocabulary.bias + first + word, kNarrowWords) : Vector{};
-    const Vector products = narrow_products(vocabulary.weight_of(first + word), vocabulary.width, hidden, vocabulary.width);
+    const Vector biases =
+        vocabulary.bias ? load_first(vocabulary.bias + first + word, kNarrowWords) : Vector{};
+    const Vector products =
+        narrow_products(vocabulary.weight_of(first + word), vocabulary.width, hidden, vocabulary.width);
     store(logits + word * kNarrowRows, products + shuffle<word_of_lane>(biases, biases));
   }
   for (; word < round_up(count, kNarrowWords); ++word) {
     Vector last = splat(-kInfinity);
     if (word < count)
-      last = narrow_products(vocabulary.weight_of(first + word), 0, hidden, vocabulary.width) + vocabulary.bias_of(first + word);
+      last = narrow_products(vocabulary.weight_of(first + word), 0, hidden, vocabulary.width) +
+             vocabulary.bias_of(first + word);
     store_first(logits + word * kNarrowRows, last, kNarrowRows);
   }
 }
 
-void scan_narrow(const Vocabulary& vocabulary, Slice words, std::span<const WordQuery> queries, Findings* findings) {
+void scan_narrow(const Vocabulary& vocabulary, Slice words, std::span<const WordQuery> queries,
+                 Findings* findings) {
   const Scratch hidden = gather_hidden(queries, vocabulary.width), logits(1, kBlockWords * kNarrowRows);
   auto scanners = scanners_for<kNarrowRows>(queries, findings);
   for (Index first = words.begin; first < words.end; first += kBlockWords) {
@@ -148,12 +160,14 @@ float log_add_exp(float a, float b) {
 }
 
 // Joins a row's findings, which lie `stride` apart, with the source words.
-void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const Findings* findings, Index stride,
-                   Index slices, Index k) {
+void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const Findings* findings,
+                   Index stride, Index slices, Index k) {
   const SourceWords& source = *query.source;
   LogSumExp lse;
-  for (Index slice = 0; slice < slices; ++slice) lse.add(findings[slice * stride].lse.max, findings[slice * stride].lse.sum);
-  const float generate = log_sigmoid(query.gate_logit) - lse.value(), log_copy = log_sigmoid(-query.gate_logit);
+  for (Index slice = 0; slice < slices; ++slice)
+    lse.add(findings[slice * stride].lse.max, findings[slice * stride].lse.sum);
+  const float generate = log_sigmoid(query.gate_logit) - lse.value(),
+              log_copy = log_sigmoid(-query.gate_logit);
   if (std::isnan(generate)) {
     std::fill_n(query.log_probs, k, generate);
     std::fill_n(query.ids, k, 0);
@@ -170,10 +184,12 @@ void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const F
     if (source.slots[position] >= 0) masses[source.slots[position]] += query.attention[position];
   for (Index slot = 0; slot < std::ssize(masses); ++slot) {
     const Index word = source.ids[slot];
-    const float generated = word < vocabulary.size ? generate + vocabulary.logit(query.hidden, word) : -kInfinity;
+    const float generated =
+        word < vocabulary.size ? generate + vocabulary.logit(query.hidden, word) : -kInfinity;
     const float copied = log_copy + std::log(masses[slot]);
     // A sum of two is at most twice the larger.
-    if (std::max(copied, generated) + std::numbers::ln2_v<float> < best.threshold() || is_banned(query, word)) continue;
+    if (std::max(copied, generated) + std::numbers::ln2_v<float> < best.threshold() || is_banned(query, word))
+      continue;
     best.offer({log_add_exp(generated, copied), word});
   }
 
@@ -204,18 +220,22 @@ void find_best_words(Team& team, const Vocabulary& vocabulary, std::span<const W
 
   std::vector<Findings> findings;
   findings.reserve(slices * rows);
-  for (Index index = 0; index < slices * rows; ++index) findings.push_back({{}, BestK(std::min(k, vocabulary.size))});
+  for (Index index = 0; index < slices * rows; ++index)
+    findings.push_back({{}, BestK(std::min(k, vocabulary.size))});
   team.run(slices * panels, [&](Index task) {
     const Index slice = task / panels;
-    const Slice words(vocabulary.size, slices, slice, kBlockWords), panel(rows, panels, task % panels, kLanes);
+    const Slice words(vocabulary.size, slices, slice, kBlockWords),
+        panel(rows, panels, task % panels, kLanes);
     const auto scan = rows <= kMostNarrowRows ? scan_narrow : scan_wide;
-    scan(vocabulary, words, queries.subspan(panel.begin, panel.size()), &findings[slice * rows + panel.begin]);
+    scan(vocabulary, words, queries.subspan(panel.begin, panel.size()),
+         &findings[slice * rows + panel.begin]);
   });
 
   const Index groups = divide_up(rows, 16);
   team.run(groups, [&](Index group) {
     const Slice part(rows, groups, group);
-    for (Index row = part.begin; row < part.end; ++row) mix_in_source(vocabulary, queries[row], &findings[row], rows, slices, k);
+    for (Index row = part.begin; row < part.end; ++row)
+      mix_in_source(vocabulary, queries[row], &findings[row], rows, slices, k);
   });
 }
 

@@ -1,7 +1,7 @@
 // The projection onto the vocabulary, a block of words at a time, for the loss and the search.
 //
-// A block's logits are laid out [words, rows], so each lane of a vector follows one row and a softmax needs no
-// sums across lanes. The weights are read where they lie: there is no packed copy that could go stale.
+// A block's logits are laid out [words, rows], so each lane of a vector follows one row and a softmax needs
+// no sums across lanes. The weights are read where they lie: there is no packed copy that could go stale.
 #pragma once
 
 #include <cmath>
@@ -21,7 +21,9 @@ struct Vocabulary {
 
   const float* weight_of(Index word) const { return weight + word * width; }
   float bias_of(Index word) const { return bias ? bias[word] : 0; }
-  float logit(const float* hidden, Index word) const { return dot(hidden, weight_of(word), width) + bias_of(word); }
+  float logit(const float* hidden, Index word) const {
+    return dot(hidden, weight_of(word), width) + bias_of(word);
+  }
 };
 
 // The words of one block, and how many of the same slice come in the next.

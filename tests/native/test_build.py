@@ -63,3 +63,12 @@ def test_a_failed_cuda_build_does_not_fail_the_install(build, nvcc):
 
 def test_a_switch_skips_the_cuda_build(build):
     assert "_frames" not in build(nvcc=NVCC_11_5, FASTDIMS_SKIP_CUDA_BUILD="1")
+
+
+def test_the_cpu_kernels_are_built_for_each_instruction_set(build):
+    built = build(nvcc="exit 1", FASTDIMS_INSTRUCTION_SETS="avx2,avx512")
+    assert built == {"_avx2", "_avx512"}
+
+
+def test_with_no_working_compiler_the_install_goes_on(build):
+    assert build(nvcc="exit 1", compiler="exit 127") == set()

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from fastdims.native import library
+
+
+@pytest.fixture(params=library.instruction_sets())
+def instruction_set(request, poisoned_memory):
+    """Runs a test on each build of the kernels that this CPU can run."""
+    if not library.is_loaded():
+        pytest.skip(library.cpu_path().reason)
+    with library.use_instruction_set(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def use_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
