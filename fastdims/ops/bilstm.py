@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastdims.ops import plain
 from fastdims.ops.bilstm_native import native_bilstm
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, runs_natively, shared_memory
@@ -52,6 +53,8 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     if x.shape[1] == 0:
         raise ValueError("x must have at least one step")
 
+    if torch.compiler.is_exporting():
+        return plain.bilstm(x, lengths, weights)
     x, *weights = autocast_inputs(x, *weights)
     if lengths is None:
         lengths = x.new_full(x.shape[:1], x.shape[1], dtype=torch.int64)

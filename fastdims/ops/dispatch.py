@@ -45,6 +45,8 @@ def use_backend(backend: Backend) -> Iterator[None]:
 
 def runs_natively(tensor: Tensor) -> bool:
     """Whether the C++ kernels take work on this tensor: float32 on the CPU, with no backend forced."""
+    if torch.compiler.is_exporting():  # the exported graph must run without fastdims
+        return False
     return forced == "auto" and tensor.is_cpu and tensor.dtype == torch.float32 and native.is_loaded()
 
 

@@ -89,7 +89,7 @@ def test_additive_attention(lengths, coverage):
 def test_loss(rows, width, vocabulary, reduction):
     inputs = pointer_inputs("cpu", rows=rows, steps=21, width=width, vocabulary=vocabulary)
     inputs["target"][0, 1::2] = inputs["target"][0, 0] = -100
-    inputs["bias"] += torch.linspace(0, 8, vocabulary)  # so that the running maximum keeps rising
+    inputs["bias"] += torch.arange(vocabulary) / 128  # so that the running maximum keeps rising
     assert_same_function(pointer_generator_loss, textbook_loss, inputs, torch.float32, reduction=reduction)
 
 

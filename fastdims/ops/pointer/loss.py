@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import (
     accumulator_type,
@@ -112,6 +113,20 @@ def pointer_generator_loss(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
 
+    if torch.compiler.is_exporting():
+        return plain.pointer_generator_loss(
+            hidden=hidden,
+            weight=weight,
+            bias=bias,
+            gate_logit=gate_logit,
+            attention=attention,
+            source_ids=source_ids,
+            target=target,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            impossible_loss=IMPOSSIBLE_LOSS,
+        )
     hidden, weight = autocast_inputs(hidden, weight)
     row_gradient = torch.is_grad_enabled() and hidden.requires_grad
     switches = {"row_gradient": row_gradient, "smoothed": label_smoothing > 0}
