@@ -32,7 +32,7 @@ class _Blocks(NamedTuple):
     gradient: Tensor
     columns: Tensor
     first: Tensor
-    count: Tensor
+    size: Tensor
     flat_start: Tensor
 
 
@@ -94,9 +94,7 @@ def _load_gradient(gradients, blocks, GRADIENTS: tl.constexpr, BLOCK: tl.constex
     from_row_start = (first % columns).to(tl.int32) + tl.arange(0, BLOCK)
     row, column = first // columns + from_row_start // columns, (from_row_start % columns).to(tl.int64)
     offsets = row * size_of(row_stride) + column * size_of(column_stride)
-    return tl.load(values + offsets, tl.arange(0, BLOCK) < tl.load(blocks.count + program), 0.0).to(
-        tl.float32
-    )
+    return tl.load(values + offsets, tl.arange(0, BLOCK) < tl.load(blocks.size + program), 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -114,7 +112,7 @@ def _update(
     gradient = minimum(maximum(_load_gradient(gradients, blocks, GRADIENTS, BLOCK), -clip_value), clip_value)
     offsets = tl.multiple_of(tl.load(blocks.flat_start + tl.program_id(0)), 16) + tl.arange(0, BLOCK)
     # The flat buffers have room up to the next multiple of 16, so that they are read in whole vectors.
-    inside = tl.arange(0, BLOCK) < tl.cdiv(tl.load(blocks.count + tl.program_id(0)), 16) * 16
+    inside = tl.arange(0, BLOCK) < tl.cdiv(tl.load(blocks.size + tl.program_id(0)), 16) * 16
     if SKIPS_ZEROS:  # which change nothing under Adagrad: most of an embedding's rows
         inside &= gradient != 0
     square, rate = tl.load(squares + offsets, inside), tl.load(learning_rate)

@@ -35,14 +35,14 @@ class Result(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """Of `height` and `depth`, the one that changes with the batch is None, and `count` has it."""
+    """Of `height` and `depth`, the one that changes with the batch is None, and `varying` has it."""
 
     left: Tensor
     right: Tensor | None
     addend: Tensor | None
     product: Tensor | None
     sums: Tensor | None
-    count: int
+    varying: int
     height: int | None
     depth: int | None
     width: int
@@ -78,7 +78,7 @@ def products(*wanted: Product) -> list[Result]:
         transposed = left.stride(0) == 1
         job = _Job(
             left=left, right=right, addend=addend, product=result.product, sums=result.sums,
-            count=unspecialized(depth if transposed else height),
+            varying=unspecialized(depth if transposed else height),
             height=height if transposed else None, depth=None if transposed else depth, width=width,
             left_row_stride=left.stride(0), left_depth_stride=left.stride(1),
             right_depth_stride=0 if right is None else right.stride(0),
@@ -114,8 +114,8 @@ def _products(jobs, JOBS: tl.constexpr, BLOCK: tl.constexpr, BLOCK_K: tl.constex
 
 @triton.jit
 def _product(job, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr):
-    height = size_of(job.count) if job.height is None else job.height
-    depth = size_of(job.count) if job.depth is None else job.depth
+    height = size_of(job.varying) if job.height is None else job.height
+    depth = size_of(job.varying) if job.depth is None else job.depth
     width = job.width
     across = (width + BLOCK - 1) // BLOCK
     first_row = (tl.program_id(0) // across).to(tl.int64) * BLOCK

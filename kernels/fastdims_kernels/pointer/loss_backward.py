@@ -48,7 +48,7 @@ def backward(
             d_bias.zero_()
         return
     packed = PackedRows(
-        count=count,
+        row_count=count,
         hidden=torch.empty_like(hidden),
         target=torch.empty_like(slots),
         log2_sum=torch.empty_like(lse),
@@ -122,7 +122,7 @@ def _word_gradients(
 ):  # fmt: skip
     """A program takes a tile of words over all rows."""
     words, dims = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_K)
-    known, count, unit = words < vocabulary, tl.load(packed.count), gradient_unit(packed)
+    known, count, unit = words < vocabulary, tl.load(packed.row_count), gradient_unit(packed)
     resident, offset = load_tile(weight, words, known, dims, WIDTH), log2_bias(bias, words, vocabulary)
 
     d_resident = tl.zeros([BLOCK_M, BLOCK_K], tl.float32)

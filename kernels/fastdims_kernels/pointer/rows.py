@@ -16,7 +16,7 @@ from fastdims_kernels.pointer.mixture import NEVER
 class PackedRows(NamedTuple):
     """What the gradient of the vocabulary's logits needs of each row that counts, by slot."""
 
-    count: Tensor
+    row_count: Tensor
     hidden: Tensor
     target: Tensor
     log2_sum: Tensor
@@ -82,7 +82,7 @@ def gradient_unit(packed):
     """What the logits' gradients are counted in. In fp16, a small one would otherwise round to zero."""
     unit = 1.0
     if packed.hidden.dtype.element_ty == tl.float16:
-        count, unit = tl.load(packed.count), 1e-30
+        count, unit = tl.load(packed.row_count), 1e-30
         for start in range(0, count, 1024):
             slots = start + tl.arange(0, 1024)
             sizes = tl.abs(tl.load(packed.on_target + slots, slots < count, other=0.0))

@@ -95,7 +95,7 @@ def _store_logit_gradients(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Stores whole tiles, with zeros past the last word and the last slot."""
-    count = tl.load(packed.count)
+    count = tl.load(packed.row_count)
     if tl.program_id(0) * BLOCK_N < count:
         slots = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
         words = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
@@ -116,7 +116,7 @@ def _sum_over_rows(
 ):  # fmt: skip
     dims = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
     words = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    count, unit = tl.load(packed.count), gradient_unit(packed)
+    count, unit = tl.load(packed.row_count), gradient_unit(packed)
     d_logits += words[:, None].to(tl.int64) * stride + tl.arange(0, BLOCK_K)[None, :]
     total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     stop = tl.maximum(count, 1)
@@ -140,7 +140,7 @@ def _sum_over_words(
     PRECISION: tl.constexpr,
 ):  # fmt: skip
     """Adds `span` words' share to `row_sums` [slots, splits, WIDTH]."""
-    count = tl.load(packed.count)
+    count = tl.load(packed.row_count)
     if tl.program_id(0) * BLOCK_M < count:
         slots = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)
         dims = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
