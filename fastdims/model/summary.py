@@ -1,6 +1,7 @@
 """The summary generator (eq. 11-18), with the pointer of See et al. (2017)."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,13 @@ from fastdims.model.batch import Batch
 from fastdims.model.config import BOS, EOS, PAD, UNK, DIMSConfig
 from fastdims.model.encoding import Encoding
 from fastdims.nn import PointerGenerator
-from fastdims.nn.beam_search import Beams, Progress, search_stages
+from fastdims.nn.beam_search import Beams, Hypotheses, Progress, search_stages
 from fastdims.nn.linear import Linear
-from fastdims.ops import coverage_loss
+from fastdims.ops import coverage_loss, pointer_generator_topk
 from fastdims.ops.decoder import AttentionWeights, DecoderStepper, Memory, StepWeights, attention_decoder
+from fastdims.ops.decoder.search_native import native_search
+from fastdims.ops.dispatch import runs_natively
+from fastdims.ops.dropout import dropout
 from fastdims.ops.masks import length_mask
 from fastdims.settings import SearchSettings
 
@@ -40,12 +44,19 @@ class SummaryDecoder(nn.Module):
     def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
         hidden, gate_logit, attention = self._teach(encoding, batch)
-        options = {"ignore_index": PAD, "reduction": "sum", "label_smoothing": self.config.label_smoothing}
-        # eq. 18
-        loss = self.generator.loss(hidden, gate_logit, attention, batch.source, batch.target, **options)
+        losses = self.generator.loss(  # eq. 18
+            hidden,
+            gate_logit,
+            attention,
+            batch.source,
+            batch.target,
+            ignore_index=PAD,
+            reduction="none",
+            label_smoothing=self.config.label_smoothing,
+        )
         if self.coverage is not None:
-            loss = loss + self.config.coverage_weight * coverage_loss(attention).sum()
-        return loss
+            losses = losses.add(coverage_loss(attention), alpha=self.config.coverage_weight)
+        return losses.sum()
 
     def copied_share(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
@@ -59,8 +70,55 @@ class SummaryDecoder(nn.Module):
     def search(
         self, encoding: Encoding, batch: Batch, embedding: Tensor, settings: SearchSettings
     ) -> Iterator[Progress]:
-        initial, memory, attention = self._start(encoding, batch)
-        weights = StepWeights(
+        initial, memory, attention = self.start(encoding, batch)
+        weights, sigmoid = self.step_weights(embedding), self.config.output_activation == "sigmoid"
+        rules: dict[str, Any] = {
+            "bos": BOS,
+            "eos": EOS,
+            "pad": PAD,
+            "never": (PAD, UNK, BOS),
+            "repeatable": _doubled_words(batch) if settings.no_repeat_ngram else None,
+        }
+        if runs_natively(initial):
+            words, scores = native_search(
+                initial,
+                memory,
+                attention,
+                weights,
+                settings,
+                vocabulary_weight=self.generator.weight,
+                vocabulary_bias=self.generator.bias,
+                source_ids=batch.source,
+                unknown=UNK,
+                sigmoid_readout=sigmoid,
+                **rules,
+            )
+            return iter([Progress(Hypotheses(words, scores), done=torch.ones(len(words), dtype=torch.bool))])
+
+        stepper = DecoderStepper(
+            initial, settings.beams, memory, attention, weights, unknown=UNK, sigmoid_readout=sigmoid
+        )
+        sorted_source = batch.source.sort(stable=True)
+
+        def step(beams: Beams) -> tuple[Tensor, Tensor]:
+            now = stepper(beams.words, beams.parents)
+            return pointer_generator_topk(
+                hidden=now.hidden,
+                weight=self.generator.weight,
+                bias=self.generator.bias,
+                gate_logit=now.gate_logit,
+                attention=now.attention,
+                source_ids=batch.source,
+                k=beams.k,
+                banned=beams.banned,
+                sorted_source=sorted_source,
+            )
+
+        present = batch.source_length > 0
+        return search_stages(step, len(present), settings, device=present.device, present=present, **rules)
+
+    def step_weights(self, embedding: Tensor) -> StepWeights:
+        return StepWeights(
             embedding=embedding,
             inputs=self.inputs.weight,
             inputs_bias=self.inputs.bias,
@@ -70,38 +128,8 @@ class SummaryDecoder(nn.Module):
             gate=self.gate.weight,
             gate_bias=self.gate.bias,
         )
-        sigmoid = self.config.output_activation == "sigmoid"
-        stepper = DecoderStepper(
-            initial, settings.beams, memory, attention, weights, unknown=UNK, sigmoid_readout=sigmoid
-        )
-        source = batch.source
 
-        def step(beams: Beams) -> tuple[Tensor, Tensor]:
-            now = stepper(beams.words, beams.parents)
-            return self.generator.topk(
-                now.hidden, now.gate_logit, now.attention, source, beams.k, banned=beams.banned
-            )
-
-        def keep(articles: Tensor) -> None:
-            nonlocal source
-            source = source[articles]
-            stepper.keep(articles)
-
-        return search_stages(
-            step,
-            len(source),
-            settings,
-            bos=BOS,
-            eos=EOS,
-            pad=PAD,
-            never=(PAD, UNK, BOS),
-            device=source.device,
-            present=batch.source_length > 0,
-            repeatable=_doubled_words(batch) if settings.no_repeat_ngram else None,
-            keep=keep if source.is_cpu and not stepper.kernel else None,
-        )
-
-    def _start(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Memory, AttentionWeights]:
+    def start(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Memory, AttentionWeights]:
         """The article gives d_0, through a bridge to the decoder's width, and is itself the first context."""
         initial = torch.cat([self.bridge(encoding.article).tanh(), encoding.article], 1)
         values, aware = encoding.words[:, None], encoding.video_aware_words
@@ -115,13 +143,13 @@ class SummaryDecoder(nn.Module):
     def _teach(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The pointer's inputs at every step, with the true previous words fed in."""
         assert batch.target is not None and encoding.previous is not None
-        initial, memory, weights = self._start(encoding, batch)
-        inputs, lengths = self.inputs(encoding.previous), (batch.target != PAD).sum(1)
+        initial, memory, weights = self.start(encoding, batch)
+        inputs, lengths = self.inputs(encoding.previous), batch.target.sign().sum(1)  # PAD is 0
         # eq. 11-15
         states, attention = attention_decoder(
             inputs, lengths, initial, self.recurrent.weight, memory, weights
         )
-        readout = self.readout(F.dropout(states, self.config.dropout, self.training))
+        readout = self.readout(dropout(states, self.config.dropout, self.training))
         hidden = readout.sigmoid() if self.config.output_activation == "sigmoid" else readout.tanh()  # eq. 16
         return hidden, self.gate(torch.cat([states, encoding.previous], 2)).squeeze(2), attention
 

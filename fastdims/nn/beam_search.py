@@ -116,13 +116,11 @@ def search_stages(
     device: torch.device | str,
     present: Tensor | None = None,
     repeatable: Tensor | None = None,
-    keep: Callable[[Tensor], None] | None = None,
 ) -> Iterator[Progress]:
     """The search, paused every few steps. No stage reads anything back, so each can be a CUDA graph.
 
     Articles that are not `present` [B] are done from the start. Given `repeatable` [B, R], no other word
-    follows itself. Given `keep`, the search drops the articles that are done after every step, which does
-    read back, and tells `keep` which of the last step's go on.
+    follows itself.
     """
     beams, longest = settings.beams, settings.max_length
 
@@ -148,7 +146,7 @@ def search_stages(
         standing.banned[..., longest].fill_(eos)
     for column, word in enumerate(never, longest + 2):
         standing.banned[..., column].fill_(word)
-    result, running = Hypotheses(words=standing.finished_words, scores=standing.finished_scores), None
+    result = Hypotheses(words=standing.finished_words, scores=standing.finished_scores)
 
     for index in range(longest):
         output = step(Beams(selection.words, selection.parents, standing.banned, k=beams + 1))
@@ -169,17 +167,8 @@ def search_stages(
                 no_repeat_ngram=settings.no_repeat_ngram,
             ),
         )
-        if running is not None:
-            result.words[running], result.scores[running] = standing.finished_words, standing.finished_scores
-        if keep or (index + 1) % _STEPS_A_STAGE == 0 or index + 1 == longest:
+        if (index + 1) % _STEPS_A_STAGE == 0 or index + 1 == longest:
             yield Progress(result, standing.done)
-        if keep and standing.done.any():
-            kept = (~standing.done).nonzero()[:, 0]
-            running = kept if running is None else running[kept]
-            selection = Selection._make(tensor[kept] for tensor in selection)
-            standing = Standing._make(tensor[kept] for tensor in standing)
-            repeatable = None if repeatable is None else repeatable[kept]
-            keep(kept)
 
 
 def _candidates(output: Tensor | tuple[Tensor, Tensor], banned: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ from fastdims.ops.bilstm import bilstm
 from fastdims.ops.co_attention import co_attention
 from fastdims.ops.dispatch import use_backend
 from fastdims.ops.pointer.copy_distribution import copy_distribution
-from fastdims.ops.pointer.loss import coverage_loss, pointer_generator_loss
+from fastdims.ops.pointer.coverage import coverage_loss
+from fastdims.ops.pointer.loss import pointer_generator_loss
 from fastdims.ops.pointer.topk import pointer_generator_topk
 from fastdims.ops.self_attention import LayerWeights, conditional_self_attention
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastdims.ops import additive_attention_torch
+from fastdims.ops import additive_attention_native, additive_attention_torch, plain
 from fastdims.ops.additive_attention_torch import Terms
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient
+from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, runs_natively
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -54,6 +54,16 @@ def additive_attention(
     arguments.floating("coverage_weight", coverage_weight, "A")
     if (coverage is None) != (coverage_weight is None):
         raise ValueError("coverage and coverage_weight must be given together")
+    if torch.compiler.is_exporting():
+        return plain.additive_attention(
+            query=query,
+            keys=keys,
+            vector=vector,
+            values=values,
+            mask=mask,
+            coverage=coverage,
+            coverage_weight=coverage_weight,
+        )
 
     query, keys, vector, values = autocast_inputs(query, keys, vector, values)
     widths = {"width": vector.shape[0], "masked": mask is not None, "covered": coverage is not None}
@@ -80,12 +90,12 @@ def _additive_weights(
     coverage_weight: Tensor | None,
     kernel: bool,
 ) -> Tensor:
-    return _path(kernel).forward(Terms(query, keys, vector, coverage, coverage_weight), mask)
+    return _path(kernel, query).forward(Terms(query, keys, vector, coverage, coverage_weight), mask)
 
 
-def _path(kernel: bool) -> Any:
+def _path(kernel: bool, query: Tensor) -> Any:
     if not kernel:
-        return additive_attention_torch
+        return additive_attention_native if runs_natively(query) else additive_attention_torch
     from fastdims_kernels import additive_attention
 
     return additive_attention
@@ -109,7 +119,7 @@ def _additive_scores_backward(
     kernel: bool,
 ) -> list[Tensor]:
     """The gradients of the `Terms` that are not None."""
-    gradients = _path(kernel).backward(Terms(query, keys, vector, coverage, coverage_weight), d_scores)
+    gradients = _path(kernel, query).backward(Terms(query, keys, vector, coverage, coverage_weight), d_scores)
     return [gradient for gradient in gradients if gradient is not None]
 
 

@@ -2,7 +2,7 @@
 
 import operator
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -60,14 +60,11 @@ class Kernel:
         """
         if _on_trial.active:
             return _on_trial.name == self.name
-        if dispatch.forced == "torch" or like.dtype not in _KERNEL_TYPES:
+        if dispatch.forced == "torch" or like.dtype not in _KERNEL_TYPES or torch.compiler.is_exporting():
             return False
         if dispatch.forced == "triton" or not like.is_cuda:
             return dispatch.forced == "triton"
-        sizes = [(name, operator.index(width)) for name, width in widths.items()]
-        if counts and not torch.compiler.is_compiling():
-            sizes += [(name, 1 << (count - 1).bit_length()) for name, count in counts.items()]
-        return _is_chosen(self.name, like.device, like.dtype, torch.is_grad_enabled(), tuple(sizes))
+        return _is_chosen(self.name, like.device, like.dtype, torch.is_grad_enabled(), _sizes(widths, counts))
 
     def check(self, device: torch.device, dtype: torch.dtype, training: bool, sizes: Sizes) -> Verdict:
         """Runs the trial in a new thread, which has none of the caller's autocast, hooks or modes."""
@@ -94,6 +91,17 @@ class Kernel:
             )
 
 
+def fastest(
+    designs: Sequence[Kernel], like: Tensor, widths: Mapping[str, int], counts: Mapping[str, int]
+) -> Kernel | None:
+    """Of an op's timed kernels, the fastest that `runs`, or None. Untimed, it is the first that does."""
+    running = [kernel for kernel in designs if kernel.runs(like, widths, counts)]
+    if len(running) < 2 or dispatch.forced != "auto":
+        return running[0] if running else None
+    names = tuple(kernel.name for kernel in running)
+    return running[_fastest(names, like.device, like.dtype, torch.is_grad_enabled(), _sizes(widths, counts))]
+
+
 def why_no_kernels(device: torch.device) -> str | None:
     """Why every op takes its PyTorch path on this device, or None."""
     if device.type != "cuda":
@@ -110,21 +118,45 @@ def _is_chosen(name: str, device: torch.device, dtype: torch.dtype, training: bo
         return False
     if switch("FASTDIMS_KERNELS"):
         return True
-    kernel = Kernel.by_name[name]
-    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    precision = "tf32" if tf32 else str(dtype).removeprefix("torch.")
-    described = [f"{size} {int(value)}" for size, value in sizes]
-    case = ", ".join([precision, "training" if training else "inference", *described])
-    verdict = verdict_on(name, case, device, partial(kernel.check, device, dtype, training, sizes))
-    if verdict.fault or not kernel.timed:
+    key, verdict = _verdict(name, device, dtype, training, sizes)
+    if verdict.fault or not Kernel.by_name[name].timed:
         return not verdict.fault
-    key = f"{name} ({case})"
     _choices[key] = _pinned.get(key, not verdict.is_slower)
     return _choices[key]
 
 
+def _fastest(
+    names: tuple[str, ...], device: torch.device, dtype: torch.dtype, training: bool, sizes: Sizes
+) -> int:
+    if switch("FASTDIMS_KERNELS"):
+        return 0
+    verdicts = dict(_verdict(name, device, dtype, training, sizes) for name in names)
+    winner = min(verdicts, key=lambda key: (key not in _pinned, verdicts[key].milliseconds))
+    _choices.update({key: key == winner for key in verdicts})
+    return list(verdicts).index(winner)
+
+
 # As `torch.compiler.assume_constant_result` does, without importing the compiler.
-_is_chosen._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_is_chosen._dynamo_marked_constant = _fastest._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def _sizes(widths: Mapping[str, int], counts: Mapping[str, int] | None) -> Sizes:
+    sizes = [(name, operator.index(width)) for name, width in widths.items()]
+    if counts and not torch.compiler.is_compiling():
+        sizes += [(name, 1 << (count - 1).bit_length()) for name, count in counts.items()]
+    return tuple(sizes)
+
+
+def _verdict(
+    name: str, device: torch.device, dtype: torch.dtype, training: bool, sizes: Sizes
+) -> tuple[str, Verdict]:
+    """The key of a case among the `choices`, and the verdict on it."""
+    tf32 = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    precision = "tf32" if tf32 else str(dtype).removeprefix("torch.")
+    described = [f"{size} {int(value)}" for size, value in sizes]
+    case = ", ".join([precision, "training" if training else "inference", *described])
+    check = partial(Kernel.by_name[name].check, device, dtype, training, sizes)
+    return f"{name} ({case})", verdict_on(name, case, device, check)
 
 
 def choices() -> dict[str, bool]:

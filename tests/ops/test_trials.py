@@ -18,10 +18,11 @@ SIZES = {
     "co-attention kernel": {"width": 32, "softmax": True, "long": 16, "short": 4},
     "copy distribution kernel": {"vocabulary": 64},
     "cover score kernel": {"width": 32, "segment_length": 5, "aware": True, "matching": True},
-    "decoder kernel": DECODER | {"steps": 4},
+    "decoder kernel by row": DECODER | {"steps": 4},
+    "decoder kernel by step": DECODER | {"steps": 4},
     "search step kernel": DECODER | {"embedding": 12, "output": 16, "beams": 2, "sigmoid": False},
     "pointer loss kernel": POINTER,
-    "top k kernel": POINTER | {"k": 5, "banning": True},
+    "top k kernel": {"vocabulary": 300, "hidden": 16, "biased": True, "k": 5, "bans": 200},
     "self-attention kernel": {"width": 32, "inner": 64, "heads": 2, "layers": 1, "ragged": True},
     "beam selection kernel": {
         "beams": 4,
@@ -38,7 +39,7 @@ every_kernel = pytest.mark.parametrize("name", Kernel.by_name)
 
 def check(name, device, dtype):
     dtype = torch.float32 if name == "beam selection kernel" else dtype
-    sizes = tuple(SIZES[name].items())
+    sizes = tuple(SIZES.get(name, {}).items())
     return Kernel.by_name[name].check(device, dtype, training=name not in NO_GRADIENT, sizes=sizes)
 
 

@@ -56,6 +56,7 @@ class Trace(NamedTuple):
     cells: Tensor  # [B, T, H]
     queries: Tensor  # [B, T, A + G - 1]
     coverage: Tensor  # [B, T, S], before the step; no columns in a model without it
+    contexts: Tensor  # [B, T, M], before their rounding; no columns but for the Triton kernels
 
 
 class Gradients(NamedTuple):

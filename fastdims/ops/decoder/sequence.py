@@ -6,18 +6,28 @@ them, and takes each weight's gradient as one product after the loop. Steps past
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.decoder import sequence_torch
+from fastdims.ops.decoder import sequence_native, sequence_torch
 from fastdims.ops.decoder.bundles import AttentionWeights, DecoderInputs, Gradients, Memory, Trace
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, register_gradient
+from fastdims.ops.dispatch import (
+    accumulator_type,
+    autocast_inputs,
+    custom_op,
+    register_gradient,
+    runs_natively,
+)
 from fastdims.ops.linear import linear
 from fastdims.ops.trial import Draw
-from fastdims.ops.trust import Kernel
+from fastdims.ops.trust import Kernel, fastest
+
+_WIDEST_ROW = {"hidden": 128, "key": 128, "value": 256}
+"""With more, a program of `by_row` cannot hold the query's matrix and a tile of the article in registers."""
 
 
 def attention_decoder(
@@ -55,7 +65,9 @@ def attention_decoder(
     inputs, initial, recurrent = autocast_inputs(inputs, initial, recurrent)
     values, keys = autocast_inputs(memory.values, memory.keys)
     counts = {"rows": inputs.shape[0], "steps": inputs.shape[1], "source": values.shape[2]}
-    weights = weights.to(inputs.dtype)
+    weights, widths = weights.to(inputs.dtype), decoder_widths(memory, weights)
+    fits_a_row = all(widths[name] <= widest for name, widest in _WIDEST_ROW.items())
+    kernel = fastest([_BY_ROW, _BY_STEP] if fits_a_row else [_BY_STEP], recurrent, widths, counts)
     outputs = _decode(
         word_gates=inputs,
         lengths=lengths,
@@ -66,7 +78,7 @@ def attention_decoder(
         query_bias=weights.query_bias,
         score=weights.score,
         coverage_weight=weights.coverage,
-        kernel=_KERNEL.runs(recurrent, decoder_widths(memory, weights), counts),
+        design=None if kernel is None else "by_row" if kernel is _BY_ROW else "by_step",
     )
     trace = Trace(*outputs)
     return trace.states, trace.attention
@@ -101,8 +113,18 @@ def _check_weights_and_memory(
         raise ValueError(f"recurrent must have the shape [4H, H+M] with H={width} and M={sizes['M']}")
 
 
+def _path(design: str | None, initial: Tensor) -> Any:
+    if design is not None:
+        return import_module(f"fastdims_kernels.decoder.{design}")
+    return sequence_native if runs_natively(initial) else sequence_torch
+
+
 def _empty_trace(
-    word_gates: Tensor, memory: list[Tensor], query: Tensor, coverage_weight: Tensor | None
+    word_gates: Tensor,
+    memory: list[Tensor],
+    query: Tensor,
+    coverage_weight: Tensor | None,
+    design: str | None,
 ) -> Trace:
     (rows, steps, gates), (queries, hidden) = word_gates.shape, query.shape
     source, value = Memory(*memory).values.shape[2:]
@@ -114,6 +136,7 @@ def _empty_trace(
         cells=exact(hidden),
         queries=exact(queries),
         coverage=exact(0 if coverage_weight is None else source),
+        contexts=exact(0 if design is None else value),
     )
 
 
@@ -128,17 +151,12 @@ def _decode(
     query_bias: Tensor,
     score: Tensor,
     coverage_weight: Tensor | None,
-    kernel: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    design: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     weights = AttentionWeights(query, query_bias, score, coverage_weight)
     inputs = DecoderInputs(word_gates, lengths, initial, recurrent, Memory(*memory), weights)
-    trace = _empty_trace(word_gates, memory, query, coverage_weight)
-    if kernel:
-        from fastdims_kernels.decoder import by_row
-
-        by_row.forward(word_gates, lengths, initial, recurrent, *memory, *weights, *trace)
-    else:
-        sequence_torch.forward(inputs, trace)
+    trace = _empty_trace(word_gates, memory, query, coverage_weight, design)
+    _path(design, initial).forward(inputs, trace)
     return trace
 
 
@@ -169,24 +187,15 @@ def _decode_backward(
     trace: list[Tensor],
     d_states: Tensor,
     d_attention: Tensor,
-    kernel: bool,
+    design: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     weights = AttentionWeights(query, query_bias, score, coverage_weight)
     inputs = DecoderInputs(word_gates, lengths, initial, recurrent, Memory(*memory), weights)
     gradients = _empty_gradients(word_gates, initial, memory, query)
-    if kernel:
-        from fastdims_kernels.decoder import by_row_backward
-
-        vectors = initial.new_empty(2, len(gradients.score))
-        saved = (recurrent, lengths, *memory, query, score, coverage_weight, *trace[1:])
-        by_row_backward.backward(*saved, d_states, d_attention, *gradients[:5], vectors)
-        gradients.score.copy_(vectors[0])
-        gradients.coverage.copy_(vectors[1])
-    else:
-        sequence_torch.backward(
-            inputs, Trace(*trace), d_states=d_states, d_attention=d_attention, gradients=gradients
-        )
-    return gradients
+    filled = _path(design, initial).backward(
+        inputs, Trace(*trace), d_states=d_states, d_attention=d_attention, gradients=gradients
+    )
+    return filled or gradients  # the kernels make the two vectors themselves
 
 
 def _backward(
@@ -198,13 +207,14 @@ def _backward(
     query_bias: Tensor,
     score: Tensor,
     coverage_weight: Tensor | None,
-    kernel: bool,
+    design: str | None,
     states: Tensor,
     attention: Tensor,
     gates: Tensor,
     cells: Tensor,
     queries: Tensor,
     coverage: Tensor,
+    contexts: Tensor,
     d_states: Tensor | None,
     d_attention: Tensor | None,
 ) -> dict[str, Any]:
@@ -218,10 +228,10 @@ def _backward(
         query_bias=query_bias,
         score=score,
         coverage_weight=coverage_weight,
-        trace=list(Trace(states, attention, gates, cells, queries, coverage)),
+        trace=list(Trace(states, attention, gates, cells, queries, coverage, contexts)),
         d_states=torch.zeros_like(states) if d_states is None else d_states,
         d_attention=torch.zeros_like(attention) if d_attention is None else d_attention,
-        kernel=kernel,
+        design=design,
     )
     d = Gradients(*outputs)
     earlier_states = torch.cat([initial[:, None], states[:, :-1]], 1).flatten(0, 1)
@@ -259,7 +269,7 @@ def draw_attention(
 
 
 def _trial(
-    draw: Draw, *, rows: int = 16, steps: int = 16, source: int = 64, **widths: Any
+    draw: Draw, *, rows: int = 16, steps: int = 16, source: int = 128, **widths: Any
 ) -> Callable[[], Any]:
     memory, weights = draw_attention(draw, rows=rows, source=source, **widths)
     gates, state = 4 * widths["hidden"], widths["hidden"] + widths["value"]
@@ -274,4 +284,5 @@ def _trial(
     )
 
 
-_KERNEL = Kernel("decoder kernel", _trial, timed=True)
+_BY_ROW = Kernel("decoder kernel by row", _trial, timed=True)
+_BY_STEP = Kernel("decoder kernel by step", _trial, timed=True)

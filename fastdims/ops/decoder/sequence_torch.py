@@ -27,7 +27,7 @@ def forward(inputs: DecoderInputs, trace: Trace) -> None:
         query = F.linear(hidden, weights.query, weights.query_bias)
         attention, context = (part.squeeze(1) for part in attend(query[:, None], coverage[:, None]))
         state = torch.cat([hidden, context], 1)
-        history.append(Trace(state, attention, gates, cell, query, coverage))
+        history.append(Trace(state, attention, gates, cell, query, coverage, contexts=state[:, :0]))
         if weights.coverage is not None:
             coverage = coverage + attention
     padding = ~length_mask(inputs.lengths, steps)[..., None]

@@ -63,10 +63,6 @@ class DecoderStepper:
         )
         self._torch_step: TorchStep | None = None
 
-    def keep(self, articles: Tensor) -> None:
-        """Go on with these articles alone. The next step's parents still count rows as before."""
-        self.memory, self._torch_step = Memory._make(tensor[articles] for tensor in self.memory), None
-
     def __call__(self, words: Tensor, parents: Tensor) -> Step:
         """`words` [B, K] continue the rows `parents` [B, K] of the last step, counted over all articles."""
         step = self._by_kernel(words, parents) if self.kernel else self._in_pytorch(words, parents)
@@ -123,7 +119,17 @@ def _decoder_step(
     from fastdims_kernels.decoder import search_step
 
     step = _empty_step(words, carried, memory, weights)
-    search_step.step(*carried, words, parents, *memory, *attention, *weights, *step, unknown, sigmoid_readout)
+    search_step.advance(
+        words=words,
+        parents=parents,
+        carried=Carried(*carried),
+        memory=Memory(*memory),
+        attention=AttentionWeights._make(attention),
+        weights=StepWeights(*weights),
+        step=step,
+        unknown=unknown,
+        sigmoid_readout=sigmoid_readout,
+    )
     return step
 
 

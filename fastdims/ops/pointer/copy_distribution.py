@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, custom_op
+from fastdims.ops.dispatch import accumulator_type, custom_op, register_gradient
 from fastdims.ops.pointer.arguments import largest_slope
 from fastdims.ops.pointer.topk_torch import summed_attention
 from fastdims.ops.trial import Draw
@@ -25,10 +26,22 @@ from fastdims.ops.trust import Kernel
 def copy_distribution(
     logits: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, extended_size: int
 ) -> Tensor:
-    """Log-probabilities [B, T, extended_size], in fp32 or wider.
+    """The log-probability of every word, generated or copied.
 
-    logits [B, T, V], gate_logit [B, T], attention [B, T, S] (zero on padding), source_ids [B, S]. A word of
-    probability 0 has -inf and passes no gradient. Attention on an id outside [0, extended_size) is dropped.
+    Args:
+        logits: [B, T, V], of the vocabulary.
+        gate_logit: [B, T]. Its sigmoid is the probability of generating, and not copying.
+        attention: [B, T, S], zero on padding.
+        source_ids: [B, S]. Attention on an id outside [0, extended_size) is dropped.
+        extended_size: V and the words that only a source has.
+
+    Returns:
+        [B, T, extended_size], in fp32 or wider. A word of probability 0 has -inf and passes no gradient.
+
+    Example:
+        >>> logits, gate_logit = torch.randn(2, 4, 100), torch.randn(2, 4)
+        >>> attention, source_ids = torch.randn(2, 4, 9).softmax(2), torch.randint(105, (2, 9))
+        >>> log_probs = copy_distribution(logits, gate_logit, attention, source_ids, extended_size=105)
     """
     check = Arguments()
     check.floating("logits", logits, "B T V")
@@ -37,12 +50,27 @@ def copy_distribution(
     check.integer("source_ids", source_ids, "B S")
     if not 0 < logits.shape[2] <= extended_size:
         raise ValueError(f"extended_size must be at least V={logits.shape[2]}, and V at least 1")
+    if torch.compiler.is_exporting():
+        return plain.copy_distribution(
+            logits=logits,
+            gate_logit=gate_logit,
+            attention=attention,
+            source_ids=source_ids,
+            extended_size=extended_size,
+        )
     kernel = _KERNEL.runs(logits, widths={}, counts={"vocabulary": logits.shape[2]})
-    return _copy_distribution(logits, gate_logit, attention, source_ids, extended_size, kernel)
+    return _copy_distribution(
+        logits=logits,
+        gate_logit=gate_logit,
+        attention=attention,
+        source_ids=source_ids,
+        extended_size=extended_size,
+        kernel=kernel,
+    )
 
 
-def _allocate_forward(logits: Tensor, *arguments: Any) -> Tensor:
-    return logits.new_empty((*logits.shape[:2], arguments[-2]), dtype=accumulator_type(logits))
+def _allocate_forward(logits: Tensor, extended_size: int) -> Tensor:
+    return logits.new_empty((*logits.shape[:2], extended_size), dtype=accumulator_type(logits))
 
 
 @custom_op(_allocate_forward)
@@ -54,11 +82,13 @@ def _copy_distribution(
     extended_size: int,
     kernel: bool,
 ) -> Tensor:
-    output = _allocate_forward(logits, extended_size, kernel)
+    output = _allocate_forward(logits, extended_size)
     if kernel:
         from fastdims_kernels.pointer import copy_distribution
 
-        copy_distribution.forward(logits, gate_logit, attention, source_ids, output)
+        copy_distribution.forward(
+            logits=logits, gate_logit=gate_logit, attention=attention, source_ids=source_ids, output=output
+        )
         return output
 
     gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
@@ -83,7 +113,7 @@ def _source_words(source_ids: Tensor, attention: Tensor, extended_size: int) -> 
     return words[:, None].expand_as(attention), (words == source_ids)[:, None]
 
 
-def _allocate_backward(logits: Tensor, gate_logit: Tensor, attention: Tensor, *_: Any) -> tuple[Tensor, ...]:
+def _allocate_backward(logits: Tensor, gate_logit: Tensor, attention: Tensor) -> tuple[Tensor, ...]:
     return tuple(tensor.new_empty(tensor.shape) for tensor in (logits, gate_logit, attention))
 
 
@@ -94,17 +124,26 @@ def _copy_distribution_backward(
     attention: Tensor,
     source_ids: Tensor,
     output: Tensor,
-    d_output: Tensor,
+    d_output: Tensor | None,
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    d_output = torch.zeros_like(output) if d_output is None else d_output
     d_logits, d_gate, d_attention = _allocate_backward(logits, gate_logit, attention)
     if kernel:
         from fastdims_kernels.pointer import copy_distribution
 
-        gradients = (d_logits, d_gate, d_attention)
-        saved = (logits, gate_logit, source_ids, output)
-        copy_distribution.backward(*saved, d_output, *gradients, largest_slope(attention))
-        return gradients
+        copy_distribution.backward(
+            logits=logits,
+            gate_logit=gate_logit,
+            source_ids=source_ids,
+            output=output,
+            d_output=d_output,
+            d_logits=d_logits,
+            d_gate=d_gate,
+            d_attention=d_attention,
+            largest_slope=largest_slope(attention),
+        )
+        return d_logits, d_gate, d_attention
 
     gate, vocabulary = gate_logit.to(output.dtype)[..., None], logits.shape[2]
     words, known = _source_words(source_ids, attention, output.shape[2])
@@ -130,16 +169,12 @@ def _copy_distribution_backward(
     return d_logits, d_gate, d_attention
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:4], output)
-    ctx.kernel = inputs[5]
-
-
-def _backward(ctx: Any, d_output: Tensor) -> tuple[Any, ...]:
-    return *_copy_distribution_backward(*ctx.saved_tensors, d_output, ctx.kernel), None, None, None
-
-
-torch.library.register_autograd(_copy_distribution, _backward, setup_context=_save)
+register_gradient(
+    _copy_distribution,
+    _copy_distribution_backward,
+    outputs=["output"],
+    gradients=["logits", "gate_logit", "attention"],
+)
 
 
 def _trial(draw: Draw, *, vocabulary: int = 8192) -> Callable[[], Any]:

@@ -19,10 +19,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fastdims.ops import plain
-from fastdims.ops.checks import Arguments
 from fastdims.ops.dispatch import (
     accumulator_type,
     autocast_inputs,
@@ -155,13 +153,6 @@ def pointer_generator_loss(
     if reduction == "mean":
         return loss.sum() / (target != ignore_index).sum().clamp(min=1)
     return loss.sum() if reduction == "sum" else loss
-
-
-def coverage_loss(attention: Tensor) -> Tensor:
-    """[B, T] from attention [B, T, S]: how much of each step's attention falls where earlier steps looked."""
-    Arguments().floating("attention", attention, "B T S")
-    coverage = F.pad(attention.cumsum(1), (0, 0, 1, 0))[:, :-1]
-    return attention.minimum(coverage).sum(2)
 
 
 def _is_wide(hidden: Tensor) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op
-from fastdims.ops.pointer import topk_torch
+from fastdims.ops import plain
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, runs_natively
+from fastdims.ops.pointer import topk_native, topk_torch
 from fastdims.ops.pointer.arguments import check_pointer_arguments, draw_pointer, pointer_widths
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
@@ -27,6 +29,7 @@ def pointer_generator_topk(
     k: int,
     *,
     banned: Tensor | None = None,
+    sorted_source: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The k likeliest next words. There is no gradient.
 
@@ -39,6 +42,7 @@ def pointer_generator_topk(
         source_ids: [B, S]. Ids from V up are words that only the source has.
         k: How many words.
         banned: [B, T, N]. Ids to pass over, padded with -1. Their mass is not shared out.
+        sorted_source: `source_ids.sort(stable=True)`, which saves a search on a GPU a sort at every step.
 
     Returns:
         Log-probabilities and ids, both [B, T, k] and best first. Where fewer than k words are possible, the
@@ -51,14 +55,44 @@ def pointer_generator_topk(
     """
     check = check_pointer_arguments(hidden, weight, bias, gate_logit, attention, source_ids)
     check.integer("banned", banned, "B T N")
+    sorted_ids, source_order = sorted_source or (None, None)
+    check.integer("sorted_source's ids", sorted_ids, "B S")
+    check.integer("sorted_source's order", source_order, "B S")
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}")
+    if torch.compiler.is_exporting():
+        return plain.pointer_generator_topk(
+            hidden=hidden,
+            weight=weight,
+            bias=bias,
+            gate_logit=gate_logit,
+            attention=attention,
+            source_ids=source_ids,
+            k=k,
+            banned=banned,
+        )
     with torch.no_grad():
         hidden, weight = autocast_inputs(hidden, weight)
-        inputs = (hidden, weight, bias, gate_logit, attention, source_ids)
-        widths = pointer_widths(weight, bias) | {"k": k, "banning": banned is not None}
-        kernel = _KERNEL.runs(hidden, widths, counts={"rows": hidden.shape[0], "steps": hidden.shape[1]})
-        return _pointer_topk(*inputs, banned, k, kernel)
+        widths = pointer_widths(weight, bias) | {"k": k, "bans": _ban_class(banned)}
+        kernel = _KERNEL.runs(hidden, widths)
+        return _pointer_topk(
+            hidden=hidden,
+            weight=weight,
+            bias=bias,
+            gate_logit=gate_logit,
+            attention=attention,
+            source_ids=source_ids,
+            sorted_ids=sorted_ids,
+            source_order=source_order,
+            banned=banned,
+            k=k,
+            kernel=kernel,
+        )
+
+
+def _ban_class(banned: Tensor | None) -> int:
+    """The kernel has a variant for no bans, for those that fit in one tile, and for more."""
+    return 0 if banned is None or not banned.shape[2] else 20 if banned.shape[2] <= 128 else 200
 
 
 def _empty_best(hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -74,6 +108,8 @@ def _pointer_topk(
     gate_logit: Tensor,
     attention: Tensor,
     source_ids: Tensor,
+    sorted_ids: Tensor | None,
+    source_order: Tensor | None,
     banned: Tensor | None,
     k: int,
     kernel: bool,
@@ -81,11 +117,25 @@ def _pointer_topk(
     if kernel:
         from fastdims_kernels.pointer import topk
 
-        outputs = _empty_best(hidden, k)
-        topk.topk(hidden, weight, bias, gate_logit, attention, source_ids, banned, *outputs)
-        return outputs
+        if sorted_ids is None or source_order is None:
+            sorted_ids, source_order = source_ids.sort(stable=True)
+        log_probs, ids = _empty_best(hidden, k)
+        topk.topk(
+            hidden=hidden,
+            weight=weight,
+            bias=bias,
+            gate_logit=gate_logit,
+            attention=attention,
+            sorted_ids=sorted_ids,
+            source_order=source_order,
+            banned=banned,
+            log_probs=log_probs,
+            ids=ids,
+        )
+        return log_probs, ids
 
-    return topk_torch.topk(
+    path: Any = topk_native if runs_natively(hidden) else topk_torch
+    return path.topk(
         hidden=hidden,
         weight=weight,
         bias=bias,
@@ -97,14 +147,20 @@ def _pointer_topk(
     )
 
 
-def _trial(
-    draw: Draw, *, k: int, banning: bool, rows: int = 16, steps: int = 4, **widths: Any
-) -> Callable[[], Any]:
-    arguments = draw_pointer(draw, rows=rows, steps=steps, **widths)
-    banned = arguments["source_ids"][:, None, :20].repeat(1, steps, 1) if banning else None
+def _trial(draw: Draw, *, k: int, bans: int, **widths: Any) -> Callable[[], Any]:
+    """The first article alone takes the kernel's branch for a few rows."""
+    articles, steps = 5, 4
+    arguments = draw_pointer(draw, rows=articles, steps=steps, **widths)
+    source_ids, attention = arguments["source_ids"], arguments["attention"]
+    # More than a tile of source words.
+    arguments |= {"source_ids": source_ids.repeat(1, 2), "attention": attention.repeat(1, 1, 2) / 2}
+    if bans:
+        arguments["banned"] = F.pad(source_ids[:, None, :20], (bans - 20, 0), value=-1).repeat(1, steps, 1)
+    first = {name: value if name in ("weight", "bias") else value[:1] for name, value in arguments.items()}
 
     def best_words() -> tuple[Tensor, Tensor]:
-        log_probs, ids = pointer_generator_topk(**arguments, k=k, banned=banned)
+        found = (pointer_generator_topk(**some, k=k) for some in (arguments, first))
+        log_probs, ids = map(torch.cat, zip(*found, strict=True))
         return log_probs, ids.sort().values  # rounding may swap two that nearly tie
 
     return best_words

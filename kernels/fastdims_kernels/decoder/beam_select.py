@@ -98,6 +98,10 @@ def _select(
     candidates, slots = tl.arange(0, BLOCK_CANDIDATES), tl.arange(0, BLOCK_BEST)
     finished_scores = standing.finished_scores + article * SIZES.n_best + slots
     finished = _nan_as_best(tl.load(finished_scores, slots < SIZES.n_best, other=-NEVER))
+    if repeatable is not None:
+        repeatable += article * repeatable_size
+        offsets = tl.arange(0, 128)[None, :]
+        allowed = tl.load(repeatable + offsets, offsets < repeatable_size, other=-1)
     scores, ends = _load_candidates(log_probs, ids, totals, candidates, eos, SIZES)
 
     rank, alive_rank = tl.zeros_like(candidates), tl.zeros_like(candidates)
@@ -131,14 +135,16 @@ def _select(
             tl.store(banned + positions, tl.where(repeats, summary, -1), inside)
         tl.store(selection.history + rows * SIZES.longest + positions, summary, inside)
     if repeatable is not None:
-        doubled = tl.zeros([BLOCK_BEAMS, 128], tl.int32)
-        for start in range(0, repeatable_size, 128):
-            offsets = start + tl.arange(0, 128)[None, :]
-            allowed = tl.load(
-                repeatable + article * repeatable_size + offsets, offsets < repeatable_size, other=-1
+        doubled = allowed == word
+        for start in range(128, repeatable_size, 128):
+            doubled |= (
+                tl.load(repeatable + start + offsets, start + offsets < repeatable_size, other=-1) == word
             )
-            doubled |= (allowed == word).to(tl.int32)
-        tl.store(banned + SIZES.longest + 1, tl.where(tl.max(doubled, 1, keep_dims=True) > 0, -1, word), real)
+        tl.store(
+            banned + SIZES.longest + 1,
+            tl.where(tl.max(doubled.to(tl.int32), 1, keep_dims=True) > 0, -1, word),
+            real,
+        )
     tl.store(banned + SIZES.longest, early_end, real)
     tl.store(selection.totals + rows, _best_as_nan(total), real)
     tl.store(selection.words + rows, word, real)

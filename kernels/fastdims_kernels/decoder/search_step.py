@@ -1,154 +1,152 @@
-"""One decoder step: the LSTM cell on tensor cores, then attention and readout with a program a beam."""
+"""One decoder step of the search: the two launches of `split`, of which the second ends with the readout."""
+
+from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import (
-    dot_precision,
-    inner_product,
-    launcher,
-    load_tile,
-    load_vector,
-    sigmoid,
-    store_tile,
-    store_vector,
-    tanh,
-    tile_size,
+from fastdims_kernels.common import ALL_REGISTERS, launcher, load_tile, sigmoid, store_tile, tanh, tile_size
+from fastdims_kernels.decoder.split import (
+    UNITS,
+    add_products,
+    advance_units,
+    attend_to_split,
+    empty_parts,
+    merge_splits,
+    split_count,
+    splits_in_use,
+    store_query_parts,
+    unit_tiles,
+    zero_gates,
 )
-from fastdims_kernels.decoder.attention import attend, decoder_sizes, matvec
-from fastdims_kernels.lstm_cell import add_gates, load_gates, lstm_cell
+from fastdims_kernels.decoder.tiles import clamped_length, is_last_to_arrive, sizes_of
+from fastdims_kernels.lstm_cell import load_gates
 
-UNITS = tl.constexpr(16)
+if TYPE_CHECKING:
+    from fastdims.ops.decoder.bundles import AttentionWeights, Carried, Memory, Step, StepWeights
+
+_BLOCK_ROWS = 16
+_MOST_BEAMS = 4  # for one program
 
 
 @launcher
-def step(
-    state: Tensor,
-    cell: Tensor,
-    coverage: Tensor,
+def advance(
+    *,
     words: Tensor,
     parents: Tensor,
-    values: Tensor,
-    keys: Tensor,
-    source_lengths: Tensor,
-    query: Tensor,
-    query_bias: Tensor,
-    score: Tensor,
-    coverage_weight: Tensor | None,
-    embedding: Tensor,
-    inputs: Tensor,
-    inputs_bias: Tensor,
-    recurrent: Tensor,
-    readout: Tensor,
-    readout_bias: Tensor,
-    gate: Tensor,
-    gate_bias: Tensor,
-    next_state: Tensor,
-    next_cell: Tensor,
-    next_coverage: Tensor,
-    attention: Tensor,
-    hidden: Tensor,
-    gate_logit: Tensor,
+    carried: "Carried",
+    memory: "Memory",
+    attention: "AttentionWeights",
+    weights: "StepWeights",
+    step: "Step",
     unknown: int,
     sigmoid_readout: bool,
 ) -> None:
-    rows, width, height = words.numel(), cell.shape[2], tile_size(words.numel(), 32)
-    lookup = (words, parents, embedding, len(embedding), unknown)
-    _advance_cells[(triton.cdiv(rows, height), triton.cdiv(width, UNITS.value))](
-        *lookup, state, cell, inputs, inputs_bias, recurrent, next_state, next_cell, rows,
-        EMBEDDING=embedding.shape[1], HIDDEN=width, STATE=state.shape[2], BLOCK_ROWS=height,
-        BLOCK=128 // state.element_size(), PRECISION=dot_precision(state), num_stages=2,
-    )  # fmt: skip
-    _attend_and_read[(rows,)](
-        *lookup, next_state, values, keys, source_lengths, query, query_bias, score, coverage_weight,
-        coverage, readout, readout_bias, gate, gate_bias, next_coverage, attention, hidden, gate_logit,
-        words.shape[1], values.shape[2],
-        EMBEDDING=embedding.shape[1], BLOCK_EMBEDDING=tile_size(embedding.shape[1]), OUTPUT=len(readout),
-        BLOCK_OUTPUT=tile_size(len(readout)), SIGMOID=sigmoid_readout, **decoder_sizes(values, keys, query),
+    """Fill `step`."""
+    (articles, beams, source), sizes = step.attention.shape, sizes_of(memory, attention)
+    (vocabulary, embedding), output = weights.embedding.shape, len(weights.readout)
+    shared = {
+        "words": words,
+        "parents": parents,
+        "carried": carried,
+        "attention": attention,
+        "weights": weights,
+        "step": step,
+        "parts": empty_parts(words, rows=articles * beams, source=source, sizes=sizes),
+        "vocabulary": vocabulary,
+        "unknown": unknown,
+        "SIZES": sizes,
+        "EMBEDDING": embedding,
+    }
+    _advance_beams[triton.cdiv(articles * beams, _BLOCK_ROWS), unit_tiles(sizes)](
+        **shared, total_rows=articles * beams, BLOCK_M=_BLOCK_ROWS, maxnreg=ALL_REGISTERS
+    )
+    block_beams = min(triton.next_power_of_2(beams), _MOST_BEAMS)
+    _attend_and_read[articles * triton.cdiv(beams, block_beams), split_count(source)](
+        **shared, memory=memory, source=source, BEAMS=beams, BLOCK_BEAMS=block_beams, OUTPUT=output,
+        BLOCK_OUTPUT=tile_size(output, 128), SIGMOID=sigmoid_readout,
+        num_warps=8, maxnreg=128,  # so that two programs share a multiprocessor
     )  # fmt: skip
 
 
 @triton.jit
-def _add_products(
-    gates, table, rows, inside, weight, units,
-    WIDTH: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
+def _known_words(words, rows, inside, vocabulary, unknown):
+    ids = tl.load(words + rows, inside, other=0)
+    return tl.where(ids < vocabulary, ids, unknown)
+
+
+@triton.jit(do_not_specialize=["vocabulary", "unknown", "total_rows"])
+def _advance_beams(
+    words, parents, carried, attention, weights, step, parts, vocabulary, unknown, total_rows,
+    SIZES: tl.constexpr, EMBEDDING: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
-    enter, forget, candidate, leave = gates
-    for start in range(0, WIDTH, BLOCK):
-        dims = start + tl.arange(0, BLOCK)
-        x = load_tile(table, rows, inside, dims, WIDTH)
-        first, mask = (
-            weight + units[None, :] * WIDTH + dims[:, None],
-            (units < HIDDEN)[None, :] & (dims < WIDTH)[:, None],
-        )
-        enter = tl.dot(x, tl.load(first, mask, other=0.0), enter, input_precision=PRECISION)
-        forget = tl.dot(
-            x, tl.load(first + HIDDEN * WIDTH, mask, other=0.0), forget, input_precision=PRECISION
-        )
-        candidate = tl.dot(
-            x, tl.load(first + 2 * HIDDEN * WIDTH, mask, other=0.0), candidate, input_precision=PRECISION
-        )
-        leave = tl.dot(
-            x, tl.load(first + 3 * HIDDEN * WIDTH, mask, other=0.0), leave, input_precision=PRECISION
-        )
-    return enter, forget, candidate, leave
-
-
-@triton.jit(do_not_specialize=["unknown", "total_rows"])
-def _advance_cells(
-    words, parents, embedding, vocabulary, unknown, state, cell, inputs, inputs_bias, recurrent, next_state,
-    next_cell, total_rows, EMBEDDING: tl.constexpr, HIDDEN: tl.constexpr, STATE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr,
-):  # fmt: skip
-    rows, units = (
-        tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS),
-        tl.program_id(1) * UNITS + tl.arange(0, UNITS),
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    units, inside = tl.program_id(1) * UNITS + tl.arange(0, UNITS), rows < total_rows
+    ids = _known_words(words, rows, inside, vocabulary, unknown)
+    earlier = tl.load(parents + rows, inside, other=0)
+    bias = load_gates(weights.inputs_bias + units[None, :], (units < SIZES.hidden)[None, :], SIZES.hidden)
+    cell = load_tile(carried.cell, earlier, inside, units, SIZES.hidden)
+    gates = add_products(
+        zero_gates(BLOCK_M), weights.embedding, ids, inside, weights.inputs, EMBEDDING, SIZES
     )
-    inside = rows < total_rows
-    word, parent = tl.load(words + rows, inside, other=0), tl.load(parents + rows, inside, other=0)
-    word = tl.where(word < vocabulary, word, unknown)
-    zeros = tl.zeros([BLOCK_ROWS, UNITS], tl.float32)
-    gates = (zeros, zeros, zeros, zeros)
-    gates = _add_products(gates, embedding, word, inside, inputs, units, EMBEDDING, HIDDEN, BLOCK, PRECISION)
-    gates = _add_products(gates, state, parent, inside, recurrent, units, STATE, HIDDEN, BLOCK, PRECISION)
-    gates = add_gates(gates, load_gates(inputs_bias + units[None, :], (units < HIDDEN)[None, :], HIDDEN))
-    hidden, new_cell, _ = lstm_cell(gates, load_tile(cell, parent, inside, units, HIDDEN))  # eq. 11
-    store_tile(next_cell, rows, inside, units, HIDDEN, new_cell)
-    tl.store(
-        next_state + rows[:, None].to(tl.int64) * STATE + units[None, :],
-        hidden,
-        inside[:, None] & (units < HIDDEN)[None, :],
-    )
+    gates = add_products(gates, carried.state, earlier, inside, weights.recurrent, SIZES.state, SIZES)
+    hidden, cell, _ = advance_units(gates, bias, cell, SIZES)
+    store_query_parts(parts, attention, hidden, rows, inside, SIZES)
+    store_tile(step.cell, rows, inside, units, SIZES.hidden, cell)
+    mask = inside[:, None] & (units < SIZES.hidden)[None, :]
+    tl.store(step.state + rows[:, None] * SIZES.state + units[None, :], hidden, mask)
 
 
-@triton.jit(do_not_specialize=["unknown", "beams", "size"])
+@triton.jit
+def _row_products(table, rows, real, vector, WIDTH: tl.constexpr):
+    """`table[rows] @ vector`, before its sum over the second axis."""
+    products = tl.zeros([rows.shape[0], 512], tl.float32)
+    for start in tl.static_range(0, WIDTH, 512):
+        columns = start + tl.arange(0, 512)
+        part = tl.load(vector + columns[None, :], (columns < WIDTH)[None, :] & real[:, None], other=0.0)
+        products += load_tile(table, rows, real, columns, WIDTH).to(tl.float32) * part.to(tl.float32)
+    return products
+
+
+@triton.jit(do_not_specialize=["vocabulary", "unknown", "source"])
 def _attend_and_read(
-    words, parents, embedding, vocabulary, unknown, state, values, keys, source_lengths, query_weight,
-    query_bias, score_weight, coverage_weight, coverage, readout, readout_bias, gate, gate_bias,
-    next_coverage, attention, hidden, gate_logit, beams, size, EMBEDDING: tl.constexpr,
-    BLOCK_EMBEDDING: tl.constexpr, OUTPUT: tl.constexpr, BLOCK_OUTPUT: tl.constexpr, SIGMOID: tl.constexpr,
-    HIDDEN: tl.constexpr, VALUE: tl.constexpr, KEY: tl.constexpr, BLOCK_HIDDEN: tl.constexpr,
-    BLOCK_VALUE: tl.constexpr, BLOCK_KEY: tl.constexpr, GATED: tl.constexpr, PLACES: tl.constexpr,
+    words, parents, carried, memory, attention, weights, step, parts, vocabulary, unknown, source,
+    SIZES: tl.constexpr, EMBEDDING: tl.constexpr, BEAMS: tl.constexpr, BLOCK_BEAMS: tl.constexpr,
+    OUTPUT: tl.constexpr, BLOCK_OUTPUT: tl.constexpr, SIGMOID: tl.constexpr,
 ):  # fmt: skip
-    STATE: tl.constexpr = HIDDEN + VALUE
-    row = tl.program_id(0).to(tl.int64)
-    first_place = row // beams * (2 if GATED else 1) * size
-    state += row * STATE
-    attend(
-        state, values + first_place * VALUE, keys + first_place * KEY,
-        tl.minimum(tl.load(source_lengths + row // beams), size).to(tl.int32), size,
-        query_weight, query_bias, score_weight, coverage_weight, coverage + tl.load(parents + row) * size,
-        next_coverage + row * size, None, attention + row * size,
-        HIDDEN, VALUE, KEY, BLOCK_HIDDEN, BLOCK_VALUE, BLOCK_KEY, GATED, PLACES,
+    GROUPS: tl.constexpr = (BEAMS + BLOCK_BEAMS - 1) // BLOCK_BEAMS
+    article, first_beam = tl.program_id(0).to(tl.int64) // GROUPS, tl.program_id(0) % GROUPS * BLOCK_BEAMS
+    beams = first_beam + tl.arange(0, BLOCK_BEAMS)
+    rows, real = article * BEAMS + beams, beams < BEAMS
+    coverage = carried.coverage + tl.load(parents + rows, real, other=0) * source
+    ids = _known_words(words, rows, real, vocabulary, unknown)
+    length = clamped_length(memory.lengths, article, source)
+    if tl.program_id(1) >= splits_in_use(length):
+        return
+    attend_to_split(memory, attention, parts, coverage, None, article, rows, real, length, source, SIZES)
+    if not is_last_to_arrive(parts.arrivals + article * BEAMS + first_beam, splits_in_use(length)):
+        return
+    next_coverage = None if attention.coverage is None else step.coverage + rows * source
+    merge_splits(
+        parts, step.state + rows * SIZES.state, None, step.attention + rows * source, coverage,
+        next_coverage, True, rows, real, length, source, SIZES,
     )  # fmt: skip
+    tl.debug_barrier()  # the context is stored
 
-    output = matvec(readout, state, OUTPUT, STATE, BLOCK_OUTPUT) + load_vector(
-        readout_bias, OUTPUT, BLOCK_OUTPUT
-    )
-    store_vector(hidden + row * OUTPUT, sigmoid(output) if SIGMOID else tanh(output), OUTPUT)  # eq. 16
-    word = tl.load(words + row)
-    embedding += tl.where(word < vocabulary, word, unknown) * EMBEDDING
-    logit = tl.load(gate_bias).to(tl.float32) + inner_product(gate, state, HIDDEN, BLOCK_HIDDEN)
-    logit += inner_product(gate + HIDDEN, state + HIDDEN, VALUE, BLOCK_VALUE)
-    tl.store(gate_logit + row, logit + inner_product(gate + STATE, embedding, EMBEDDING, BLOCK_EMBEDDING))
+    gate_terms = _row_products(step.state, rows, real, weights.gate, SIZES.state)
+    gate_terms += _row_products(weights.embedding, ids, real, weights.gate + SIZES.state, EMBEDDING)
+    gate_bias = tl.load(weights.gate_bias).to(tl.float32)
+    for first in range(0, OUTPUT, BLOCK_OUTPUT):
+        outputs = first + tl.arange(0, BLOCK_OUTPUT)
+        bias = tl.load(weights.readout_bias + outputs, outputs < OUTPUT, other=0.0).to(tl.float32)
+        readout = tl.zeros([BLOCK_BEAMS, BLOCK_OUTPUT], tl.float32)
+        for start in range(0, SIZES.state, SIZES.block_depth):
+            depth = start + tl.arange(0, SIZES.block_depth)
+            state = load_tile(step.state, rows, real, depth, SIZES.state)
+            weight = load_tile(weights.readout, outputs, outputs < OUTPUT, depth, SIZES.state)
+            readout = tl.dot(state, tl.trans(weight), readout, input_precision=SIZES.precision)
+        readout += bias[None, :]
+        hidden = sigmoid(readout, SIZES.approximate) if SIGMOID else tanh(readout, SIZES.approximate)
+        store_tile(step.hidden, rows, real, outputs, OUTPUT, hidden)  # eq. 16
+    tl.store(step.gate_logit + rows, tl.sum(gate_terms, 1) + gate_bias, real)

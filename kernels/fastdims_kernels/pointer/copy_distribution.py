@@ -4,32 +4,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import launcher, sigmoid, tile_size
+from fastdims_kernels.common import launcher, minimum, sigmoid, tile_size
 from fastdims_kernels.pointer.mixture import FLOOR, NEVER, log_sigmoid, mix, summed_attention
 
 
-def _sizes(logits: Tensor, source_ids: Tensor, output: Tensor) -> tuple[int, ...]:
-    return (
-        logits.shape[1],
-        source_ids.shape[1],
-        logits.shape[2],
-        output.shape[2],
-        tile_size(logits.shape[2], 4096),
-    )
+def _options(logits: Tensor, source_ids: Tensor, output: Tensor) -> dict[str, int]:
+    return {
+        "steps": logits.shape[1],
+        "length": source_ids.shape[1],
+        "vocabulary": logits.shape[2],
+        "extended": output.shape[2],
+        "BLOCK": tile_size(logits.shape[2], 4096),
+        "num_warps": 8,
+        "maxnreg": 128,
+    }
 
 
 @launcher
 def forward(
-    logits: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, output: Tensor
+    *, logits: Tensor, gate_logit: Tensor, attention: Tensor, source_ids: Tensor, output: Tensor
 ) -> None:
-    sizes = _sizes(logits, source_ids, output)
     _distribute[(gate_logit.numel(),)](
-        logits, gate_logit, attention, source_ids, output, *sizes, num_warps=8, maxnreg=128
-    )
+        logits=logits, gate_logit=gate_logit, attention=attention, source_ids=source_ids, output=output,
+        **_options(logits, source_ids, output),
+    )  # fmt: skip
 
 
 @launcher
 def backward(
+    *,
     logits: Tensor,
     gate_logit: Tensor,
     source_ids: Tensor,
@@ -40,10 +43,11 @@ def backward(
     d_attention: Tensor,
     largest_slope: float,
 ) -> None:
-    tensors = (logits, gate_logit, source_ids, output, d_output, d_logits, d_gate, d_attention)
     _distribute_backward[(gate_logit.numel(),)](
-        *tensors, largest_slope, *_sizes(logits, source_ids, output), num_warps=8, maxnreg=128
-    )
+        logits=logits, gate_logit=gate_logit, source_ids=source_ids, output=output, d_output=d_output,
+        d_logits=d_logits, d_gate=d_gate, d_attention=d_attention, largest_slope=largest_slope,
+        **_options(logits, source_ids, output),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -53,13 +57,13 @@ def _load_logits(logits, words, vocabulary):
 
 @triton.jit
 def _logsumexp(logits, vocabulary, BLOCK: tl.constexpr):
-    peak, total = tl.full([], FLOOR, tl.float32), 0.0
+    running_max, total = tl.full([], FLOOR, tl.float32), 0.0
     for start in range(0, vocabulary, BLOCK):
         values = _load_logits(logits, start + tl.arange(0, BLOCK), vocabulary)
-        higher = tl.maximum(peak, tl.max(values))
-        total = total * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
-        peak = higher
-    return peak + tl.log(total)
+        new_max = tl.maximum(running_max, tl.max(values))
+        total = total * tl.exp(running_max - new_max) + tl.sum(tl.exp(values - new_max))
+        running_max = new_max
+    return running_max + tl.log(total)
 
 
 @triton.jit(do_not_specialize=["steps", "length"])
@@ -86,10 +90,10 @@ def _distribute(
         tl.store(output + words, _load_logits(logits, words, vocabulary) + shift, words < extended)
     tl.debug_barrier()  # other threads now overwrite the source words
     for start in range(0, length, 64):
-        places = start + tl.arange(0, 64)
-        copied = tl.load(source_ids + places, places < length, other=-1)
+        positions = start + tl.arange(0, 64)
+        copied = tl.load(source_ids + positions, positions < length, other=-1)
         copied = tl.where(copied >= 0, copied, extended)
-        mass, first = summed_attention(copied, places, source_ids, attention + row * length, length, 64)
+        mass, first = summed_attention(copied, positions, source_ids, attention + row * length, length, 64)
         mixed = mix(_load_logits(logits, copied, vocabulary) + shift, gate, mass)
         tl.store(output + copied, mixed, first & (copied < extended))
 
@@ -114,8 +118,8 @@ def _distribute_backward(
     output += row * extended
     d_output += row * extended
     gate = tl.load(gate_logit + row).to(tl.float32)
-    normalizer = _logsumexp(logits, vocabulary, BLOCK)
-    shift = log_sigmoid(gate) - normalizer
+    lse = _logsumexp(logits, vocabulary, BLOCK)
+    shift = log_sigmoid(gate) - lse
 
     on_all, on_generated = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, extended, BLOCK):
@@ -133,15 +137,17 @@ def _distribute_backward(
         upstream, share = _upstream(output, d_output, words, words < vocabulary, values + shift)
         tl.store(
             d_logits + row * vocabulary + words,
-            upstream * share - total * tl.exp(values - normalizer),
+            upstream * share - total * tl.exp(values - lse),
             words < vocabulary,
         )
     for start in range(0, length, 256):
-        places = start + tl.arange(0, 256)
-        copied = tl.load(source_ids + row // steps * length + places, places < length, other=-1)
+        positions = start + tl.arange(0, 256)
+        copied = tl.load(source_ids + row // steps * length + positions, positions < length, other=-1)
         d_copied, slope = _upstream(
             output, d_output, copied, (copied >= 0) & (copied < extended), log_sigmoid(-gate)
         )
         tl.store(
-            d_attention + row * length + places, d_copied * tl.minimum(slope, largest_slope), places < length
+            d_attention + row * length + positions,
+            d_copied * minimum(slope, largest_slope),
+            positions < length,
         )

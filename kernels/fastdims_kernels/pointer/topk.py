@@ -1,146 +1,289 @@
 """The pointer-generator's exact top k, in two launches.
 
-The first is a matrix product that keeps only the maximum and the sum of each group of words. The second, one
-program a row, scores the source words and then recomputes the best groups until none can hold a better word.
+The first is a matrix product whose programs keep their rows on chip while tiles of words pass. It keeps the
+softmax's normalizer, and the maximum of each group of words. A group is one column of a program's tiles, so
+its maximum needs no exchange between threads. The second, a program a row, scores the source words and then
+recomputes the best groups until none can hold a better word.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import ALL_REGISTERS, dot_precision, launcher, load_tile, tile_size
-from fastdims_kernels.pointer.mixture import (
-    FLOOR,
-    NEVER,
-    load_ids,
-    log_sigmoid,
-    mix,
-    summed_attention,
-    word_logits,
-)
+from fastdims_kernels.common import ALL_REGISTERS, LOG2_E, dot_precision, launcher, load_tile, tile_size
+from fastdims_kernels.pointer.mixture import FLOOR, NEVER, load_ids, log_sigmoid, mix
 
-GROUP = tl.constexpr(64)
+COLUMNS = tl.constexpr(64)
+"""Words in a tile, and so groups for a program of the first launch."""
+CANDIDATES = tl.constexpr(128)
+"""Words that the second launch scores at once."""
+
+PARTS = tl.constexpr(4)
+"""With only a few rows, this many programs share the groups of one."""
+FEW_ROWS = tl.constexpr(16)
+MOST_GROUPS = tl.constexpr(4096)
+"""Whose maxima the second launch holds in registers."""
+
+_WIDEST_RESIDENT_ROW_BYTES = 512  # wider rows would not fit in shared memory beside the tiles
+
+
+class _Summary(NamedTuple):
+    """Of the logits of R rows, from the first launch's P programs a row."""
+
+    group_maxima: Tensor  # [R, P * COLUMNS]
+    lse: Tensor  # [R, P * PARTS]
 
 
 @launcher
 def topk(
+    *,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     gate_logit: Tensor,
     attention: Tensor,
-    source_ids: Tensor,
+    sorted_ids: Tensor,
+    source_order: Tensor,
     banned: Tensor | None,
     log_probs: Tensor,
     ids: Tensor,
 ) -> None:
+    """Fill `log_probs` and `ids`. `sorted_ids` and `source_order` are from sorting each row of source ids."""
     rows, (vocabulary, width), k = gate_logit.numel(), weight.shape, ids.shape[2]
     if not rows:
         return
-    groups, bans = triton.cdiv(vocabulary, GROUP.value), 0 if banned is None else banned.shape[2]
-    peaks, totals = log_probs.new_empty(rows, groups), log_probs.new_empty(rows, groups)
-    exact = hidden.dtype == torch.float32
-    height = tile_size(rows, 32 if exact else 128)
-    _summarize_groups[(triton.cdiv(rows, height), groups)](
-        *(hidden, weight, bias, peaks, totals, rows, vocabulary),
-        *(width, tile_size(width, 32 if exact else 64), height, dot_precision(hidden)),
+    group = max(16, triton.next_power_of_2(triton.cdiv(vocabulary, MOST_GROUPS.value)))
+    programs, bans = triton.cdiv(vocabulary, group * COLUMNS.value), 0 if banned is None else banned.shape[2]
+    summary = _Summary(
+        group_maxima=log_probs.new_empty(rows, programs * COLUMNS.value),
+        lse=log_probs.new_empty(rows, programs * PARTS.value),
     )
+    shared = {"hidden": hidden, "weight": weight, "bias": bias, "summary": summary}
+    sizes = {"VOCABULARY": vocabulary, "WIDTH": width, "GROUP": group}
+    exact, resident = (
+        hidden.dtype == torch.float32,
+        width * hidden.element_size() <= _WIDEST_RESIDENT_ROW_BYTES,
+    )
+    block_m = 32 if exact else 64
+    row_tiles = PARTS.value if rows <= FEW_ROWS.value else triton.cdiv(rows, block_m)
+    block_k = tile_size(width) if resident and not exact else tile_size(width, 32 if exact else 128)
+    _summarize_groups[row_tiles, programs](
+        **shared, **sizes, total_rows=rows, BLOCK_M=block_m, BLOCK_K=block_k,
+        PRECISION=dot_precision(hidden), maxnreg=ALL_REGISTERS,
+    )  # fmt: skip
     _choose_words[(rows,)](
-        hidden, weight, bias, gate_logit, attention, source_ids, banned if bans else None, peaks, totals,
-        log_probs, ids, hidden.shape[1], source_ids.shape[1], vocabulary, bans, k,
-        WIDTH=width, BLOCK_WIDTH=tile_size(width, 64), BLOCK_GROUPS=triton.next_power_of_2(groups),
-        BLOCK_K=triton.next_power_of_2(k), maxnreg=ALL_REGISTERS,
+        **shared, **sizes, gate_logit=gate_logit, attention=attention, sorted_ids=sorted_ids,
+        source_order=source_order, banned=banned if bans else None, log_probs=log_probs, ids=ids,
+        steps=hidden.shape[1], source=sorted_ids.shape[1], bans=bans, k=k, PROGRAMS=programs,
+        BLOCK_PROGRAMS=triton.next_power_of_2(programs), BLOCK_BEST=triton.next_power_of_2(k),
+        BLOCK_WIDTH=tile_size(width, 256 // hidden.element_size()), MORE_BANS=bans > CANDIDATES.value,
+        maxnreg=ALL_REGISTERS,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["total_rows"])
 def _summarize_groups(
-    hidden, weight, bias, peaks, totals, total_rows, vocabulary,
-    WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_ROWS: tl.constexpr, PRECISION: tl.constexpr,
+    hidden, weight, bias, summary, total_rows, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    words = tl.program_id(1) * GROUP + tl.arange(0, GROUP)
-    logits = tl.zeros([BLOCK_ROWS, GROUP], tl.float32)
-    for start in range(0, WIDTH, BLOCK_WIDTH):
-        dims = start + tl.arange(0, BLOCK_WIDTH)
-        left = load_tile(hidden, rows, rows < total_rows, dims, WIDTH)
-        right = load_tile(weight, words, words < vocabulary, dims, WIDTH)
-        logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
-    offset = tl.where(words < vocabulary, 0.0, NEVER)
-    if bias is not None:
-        offset += tl.load(bias + words, words < vocabulary, other=0.0).to(tl.float32)
-    logits += offset[None, :]
-    peak = tl.maximum(tl.max(logits, 1), FLOOR)
-    places = rows.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(peaks + places, peak, rows < total_rows)
-    tl.store(totals + places, tl.sum(tl.exp(logits - peak[:, None]), 1), rows < total_rows)
+    if total_rows <= FEW_ROWS:  # a branch and not a variant, so that a new batch size compiles nothing
+        _scan(
+            hidden, weight, bias, summary, total_rows, VOCABULARY, WIDTH, GROUP, FEW_ROWS, BLOCK_K, PRECISION
+        )
+    else:
+        _scan(
+            hidden, weight, bias, summary, total_rows, VOCABULARY, WIDTH, GROUP, BLOCK_M, BLOCK_K, PRECISION
+        )
 
 
 @triton.jit
-def _merge(best, best_words, scores, words, banned, bans):
+def _scan(
+    hidden, weight, bias, summary, total_rows, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
+    GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
+):  # fmt: skip
+    """Each group has a running softmax of its own, in base 2."""
+    SHARING: tl.constexpr = PARTS if BLOCK_M == FEW_ROWS else 1
+    OWN: tl.constexpr = COLUMNS // SHARING  # groups; a tile has SHARING words of each
+    part, lanes = tl.program_id(0) % SHARING, tl.arange(0, COLUMNS)
+    rows = (tl.program_id(0) // SHARING).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
+    inside, depth = rows < total_rows, tl.arange(0, BLOCK_K)
+    if WIDTH <= BLOCK_K:
+        resident = load_tile(hidden, rows, inside, depth, WIDTH)
+    STAGES: tl.constexpr = 1 if WIDTH > BLOCK_K else 4 if BLOCK_K <= 128 else 2
+    maxima, totals = tl.full([BLOCK_M, COLUMNS], FLOOR, tl.float32), tl.zeros([BLOCK_M, COLUMNS], tl.float32)
+    first_words = (tl.program_id(1) * GROUP + lanes // OWN) * COLUMNS + part * OWN + lanes % OWN
+    for member in tl.range(0, GROUP, SHARING, num_stages=STAGES):
+        words = first_words + member * COLUMNS
+        offsets = tl.zeros([1, COLUMNS], tl.float32)
+        if bias is not None:
+            offsets = tl.load(bias + words[None, :], words[None, :] < VOCABULARY, other=0.0)
+        if WIDTH <= BLOCK_K:
+            tile = load_tile(weight, words, words < VOCABULARY, depth, WIDTH)
+            logits = tl.dot(resident, tl.trans(tile), input_precision=PRECISION)
+        else:
+            logits = tl.zeros([BLOCK_M, COLUMNS], tl.float32)
+            for start in range(0, WIDTH, BLOCK_K):
+                left = load_tile(hidden, rows, inside, start + depth, WIDTH)
+                right = load_tile(weight, words, words < VOCABULARY, start + depth, WIDTH)
+                logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
+        logits = logits * LOG2_E + tl.where(
+            (words < VOCABULARY)[None, :], offsets.to(tl.float32) * LOG2_E, NEVER
+        )
+        ratio = tl.exp2(-tl.abs(logits - maxima))  # of the smaller to the larger; it carries a NaN on
+        totals = tl.where(logits > maxima, totals * ratio + 1.0, totals + ratio)
+        maxima = tl.maximum(maxima, logits)
+    row_max, slots = tl.max(maxima, 1), rows * tl.num_programs(1) + tl.program_id(1)
+    total = tl.sum(totals * tl.exp2(maxima - row_max[:, None]), 1)
+    parts = tl.arange(0, PARTS // SHARING)[None, :]
+    lse = tl.where(parts == 0, ((row_max + tl.log2(total)) / LOG2_E)[:, None], NEVER)
+    tl.store(summary.lse + slots[:, None] * PARTS + part + parts, lse, inside[:, None])
+    maxima = tl.max(tl.reshape(maxima, [BLOCK_M, SHARING, OWN]), 1)
+    groups = slots[:, None] * COLUMNS + part * OWN + tl.arange(0, OWN)[None, :]
+    tl.store(
+        summary.group_maxima + groups, tl.where(maxima > FLOOR, maxima * (1 / LOG2_E), NEVER), inside[:, None]
+    )
+
+
+@triton.jit
+def _logits(hidden, weight, bias, words, known, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Of a few words for one row."""
+    offsets = tl.zeros(words.shape, tl.float32)
+    if bias is not None:
+        offsets = tl.load(bias + words, known, other=0.0)
+    logits = tl.zeros(words.shape, tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        depth = start + tl.arange(0, BLOCK)
+        row = tl.load(hidden + depth[None, :], depth[None, :] < WIDTH, other=0.0)
+        logits += tl.sum(load_tile(weight, words, known, depth, WIDTH).to(tl.float32) * row.to(tl.float32), 1)
+    # A sum leaves copies in many threads, which would all repeat what follows. This gives each thread one.
+    return tl.gather(logits, tl.arange(0, words.shape[0]), 0) + offsets.to(tl.float32)
+
+
+@triton.jit
+def _ordered(bits):
+    """Makes a float's bits compare as the float does, and back again."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _entry(scores, words):
+    """One integer for a score and its word, so that one maximum finds both. As in torch, a NaN is best."""
+    bits = tl.where(scores != scores, 0x7FFFFFFF, _ordered(scores.to(tl.int32, bitcast=True)))
+    return (bits.to(tl.int64) << 32) + (0x7FFFFFFF - words.to(tl.int64))
+
+
+@triton.jit
+def _score_of(entry):
+    return _ordered((entry >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _word_of(entry):
+    return 0x7FFFFFFF - entry.to(tl.int32)
+
+
+@triton.jit
+def _merge(best, scores, words, first_bans, banned, bans, MORE_BANS: tl.constexpr):
     """Let the words that are not banned, and not among the best yet, displace the worst of the best."""
-    passed_over = tl.max((words[:, None] == best_words[None, :]).to(tl.int32), 1)
-    if banned is not None:
-        for start in range(0, bans, 16):
-            places = start + tl.arange(0, 16)
-            same = words[:, None] == load_ids(banned, places, bans)[None, :]
-            passed_over |= tl.max(same.to(tl.int32), 1)
-    scores = tl.where(passed_over == 0, scores, NEVER)
-    score, place = tl.max(scores, 0, return_indices=True)
-    worst, slot = tl.min(best, 0, return_indices=True)
-    while score > worst:
-        chosen, displaced = tl.arange(0, GROUP) == place, tl.arange(0, best.shape[0]) == slot
-        best = tl.where(displaced, score, best)
-        best_words = tl.where(displaced, tl.sum(tl.where(chosen, words, 0)), best_words)
-        scores = tl.where(chosen, NEVER, scores)
-        score, place = tl.max(scores, 0, return_indices=True)
-        worst, slot = tl.min(best, 0, return_indices=True)
-    return best, best_words
+    nothing: tl.constexpr = -(1 << 63)
+    entries = tl.where(scores == NEVER, nothing, _entry(scores, words))
+    entry, worst = tl.max(entries), tl.min(best)
+    while entry > worst:
+        word = _word_of(entry)
+        refused = tl.max((_word_of(best) == word).to(tl.int32))
+        if banned is not None:
+            matches = first_bans == word
+            if MORE_BANS:
+                for start in range(CANDIDATES, bans, CANDIDATES):
+                    matches |= load_ids(banned, start + tl.arange(0, CANDIDATES), bans) == word
+            refused |= tl.max(matches.to(tl.int32))
+        best = tl.where((best == worst) & (refused == 0), entry, best)
+        entries = tl.where(entries == entry, nothing, entries)
+        entry, worst = tl.max(entries), tl.min(best)
+    return best
 
 
-@triton.jit(do_not_specialize=["steps", "length", "bans", "k"])
+@triton.jit
+def _may_enter(group, shift, best):
+    """Whether a group can hold a better word than the worst of the best. Its maximum is rounded up."""
+    bound = _ordered(group | (MOST_GROUPS - 1)).to(tl.float32, bitcast=True)
+    return (bound > FLOOR) & (bound + shift > _score_of(tl.min(best)))
+
+
+@triton.jit
+def _add_within_run(left_word, left_mass, right_word, right_mass):
+    return right_word, tl.where(left_word == right_word, left_mass + right_mass, right_mass)
+
+
+@triton.jit(do_not_specialize=["steps", "source", "bans", "k"])
 def _choose_words(
-    hidden, weight, bias, gate_logit, attention, source_ids, banned, peaks, totals, log_probs, ids,
-    steps, length, vocabulary, bans, k,
-    WIDTH: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_GROUPS: tl.constexpr, BLOCK_K: tl.constexpr,
+    hidden, weight, bias, summary, gate_logit, attention, sorted_ids, source_order, banned, log_probs, ids,
+    steps, source, bans, k, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
+    PROGRAMS: tl.constexpr, BLOCK_PROGRAMS: tl.constexpr, BLOCK_WIDTH: tl.constexpr, BLOCK_BEST: tl.constexpr,
+    MORE_BANS: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     hidden += row * WIDTH
-    attention += row * length
-    source_ids += row // steps * length
+    attention += row * source
+    first_position = (tl.program_id(0) // steps).to(tl.int64) * source
+    sorted_ids += first_position
+    source_order += first_position
     if banned is not None:
         banned += row * bans
-    groups, group_count = tl.arange(0, BLOCK_GROUPS), tl.cdiv(vocabulary, GROUP)
-    group_peaks = tl.load(peaks + row * group_count + groups, groups < group_count, other=NEVER)
-    group_totals = tl.load(totals + row * group_count + groups, groups < group_count, other=0.0)
-    peak, group = tl.max(group_peaks, 0, return_indices=True)
+        first_bans = load_ids(banned, tl.arange(0, CANDIDATES), bans)
+    else:
+        first_bans = None
+    parts = tl.arange(0, BLOCK_PROGRAMS * PARTS)
+    lse = tl.load(summary.lse + row * PROGRAMS * PARTS + parts, parts < PROGRAMS * PARTS, other=NEVER)
     gate = tl.load(gate_logit + row).to(tl.float32)
-    shift = log_sigmoid(gate) - peak - tl.log(tl.sum(group_totals * tl.exp(group_peaks - peak)))
-
-    slots = tl.arange(0, BLOCK_K)
-    best, best_words = tl.where(slots < k, NEVER, -NEVER), tl.full([BLOCK_K], -1, tl.int32)
-    for start in range(0, length, GROUP):
-        places = start + tl.arange(0, GROUP)
-        words = load_ids(source_ids, places, length)
-        known = (words >= 0) & (words < vocabulary)
-        mass, first = summed_attention(words, places, source_ids, attention, length, 32)
-        generated = word_logits(hidden, weight, bias, words, known, WIDTH, BLOCK_WIDTH) + shift
-        scores = tl.where(first & (words >= 0), mix(tl.where(known, generated, NEVER), gate, mass), NEVER)
-        best, best_words = _merge(best, best_words, scores, words, banned, bans)
-
-    while (peak > FLOOR) & (peak + shift > tl.min(best)):
-        members = group * GROUP + tl.arange(0, GROUP)
-        logits = word_logits(hidden, weight, bias, members, members < vocabulary, WIDTH, BLOCK_WIDTH)
-        best, best_words = _merge(
-            best, best_words, tl.where(members < vocabulary, logits + shift, NEVER), members, banned, bans
-        )
-        group_peaks = tl.where(groups == group, NEVER, group_peaks)
-        peak, group = tl.max(group_peaks, 0, return_indices=True)
-
-    ahead = (best[None, :] > best[:, None]) | (
-        (best[None, :] == best[:, None]) & (slots[None, :] < slots[:, None])
+    # The groups are dealt into as many piles as fill a tile of candidates. A round opens the best of each.
+    PILES: tl.constexpr = max(1, CANDIDATES // GROUP)
+    groups = tl.arange(0, BLOCK_PROGRAMS * COLUMNS // PILES)[:, None] * PILES + tl.arange(0, PILES)[None, :]
+    maxima = tl.load(
+        summary.group_maxima + row * PROGRAMS * COLUMNS + groups, groups < PROGRAMS * COLUMNS, other=NEVER
     )
-    rank = tl.sum((ahead & (slots < k)[None, :]).to(tl.int32), 1)
-    tl.store(log_probs + row * k + rank, best, slots < k)
-    tl.store(ids + row * k + rank, tl.maximum(best_words, 0), slots < k)
+    largest = tl.maximum(tl.max(lse), FLOOR)
+    shift = log_sigmoid(gate) - largest - tl.log(tl.sum(tl.exp(lse - largest)))
+
+    # Each empty slot has a word of its own that no id equals. The slots past k are never the worst.
+    slots = tl.arange(0, BLOCK_BEST)
+    best = _entry(tl.where(slots < k, NEVER, -NEVER), -1 - slots)
+    carried_word, carried_mass = tl.full([], -1, tl.int32), tl.zeros([], tl.float32)
+    for start in tl.range(0, source, CANDIDATES, num_stages=1):
+        offsets = tl.arange(0, CANDIDATES)
+        indices = start + offsets
+        positions = tl.load(source_order + indices, indices < source, other=0)
+        words, following = load_ids(sorted_ids, indices, source), load_ids(sorted_ids, indices + 1, source)
+        mass = tl.load(attention + positions, indices < source, other=0.0).to(tl.float32)
+        known = (words >= 0) & (words < VOCABULARY)
+        is_last = (words >= 0) & (words != following)  # of a run of one word, which has the run's whole mass
+        generated = _logits(hidden, weight, bias, words, known & is_last, WIDTH, BLOCK_WIDTH) + shift
+        _, mass = tl.associative_scan((words, mass), 0, _add_within_run)
+        mass += tl.where(words == carried_word, carried_mass, 0.0)
+        if start + CANDIDATES < source:
+            carried_word = tl.sum(tl.where(offsets == CANDIDATES - 1, words, 0))
+            carried_mass = tl.sum(tl.where(offsets == CANDIDATES - 1, mass, 0.0))
+        scores = tl.where(is_last, mix(tl.where(known, generated, NEVER), gate, mass), NEVER)
+        best = _merge(best, scores, words, first_bans, banned, bans, MORE_BANS)
+
+    # A group's index replaces the last bits of its maximum, so that an integer maximum finds both.
+    closed = _ordered(maxima.to(tl.int32, bitcast=True)) & -MOST_GROUPS | groups
+    tops, candidates = tl.max(closed, 0), tl.arange(0, PILES * GROUP)
+    while _may_enter(tl.max(tops), shift, best):
+        top = tl.gather(tops, candidates // GROUP, 0)
+        group = top & (MOST_GROUPS - 1)
+        members = (group // COLUMNS * GROUP + candidates % GROUP) * COLUMNS + group % COLUMNS
+        opened = (members < VOCABULARY) & _may_enter(top, shift, best)
+        logits = _logits(hidden, weight, bias, members, opened, WIDTH, BLOCK_WIDTH)
+        best = _merge(
+            best, tl.where(opened, logits + shift, NEVER), members, first_bans, banned, bans, MORE_BANS
+        )
+        closed = tl.where(closed == tops[None, :], -(1 << 31), closed)
+        tops = tl.max(closed, 0)
+
+    rank = tl.sum(((best[None, :] > best[:, None]) & (slots < k)[None, :]).to(tl.int32), 1)
+    tl.store(log_probs + row * k + rank, tl.where(shift != shift, shift, _score_of(best)), slots < k)
+    tl.store(ids + row * k + rank, tl.maximum(_word_of(best), 0), slots < k)

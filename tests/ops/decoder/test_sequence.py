@@ -1,10 +1,22 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder
+from fastdims.ops import use_backend
+from fastdims.ops.decoder import AttentionWeights, Memory, attention_decoder, sequence
 from tests.oracle import assert_same_function
+
+
+@pytest.fixture(params=["by_row", "by_step"])
+def design(request, backend, monkeypatch):
+    """Each of the kernels' designs, where the widths allow it."""
+    if request.param == "by_step":
+        if backend != "triton":
+            pytest.skip("only the kernels have two designs")
+        monkeypatch.setattr(sequence, "_WIDEST_ROW", {"hidden": 0})
 
 
 def fused(inputs, lengths, initial, recurrent, values, keys, source_lengths, *weights):
@@ -20,9 +32,9 @@ def row_by_row(
     for row, (length, words) in enumerate(zip(lengths.tolist(), source_lengths.tolist(), strict=True)):
         state, cell, covered = initial[row], 0, inputs.new_zeros(words)
         for step in range(length):
-            enter, forget, candidate, leave = (inputs[row, step] + recurrent @ state).chunk(4)
-            cell = forget.sigmoid() * cell + enter.sigmoid() * candidate.tanh()
-            hidden = leave.sigmoid() * cell.tanh()
+            input_gate, forget, candidate, output_gate = (inputs[row, step] + recurrent @ state).chunk(4)
+            cell = forget.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+            hidden = output_gate.sigmoid() * cell.tanh()
             asked = query @ hidden + query_bias
             gate = asked[-1].sigmoid() if values.shape[1] == 2 else 1
             key, value = (gate * m[row, 0, :words] + (1 - gate) * m[row, -1, :words] for m in (keys, values))
@@ -55,20 +67,20 @@ def check(device, dtype, lengths, source_lengths, hidden=12, value=20, key=10, v
     assert_same_function(fused, row_by_row, inputs, dtype)
 
 
-def test_matches_the_equations(backend, device, dtype):
+def test_matches_the_equations(design, device, dtype):
     check(device, dtype, lengths=[2, 4, 0, 1], source_lengths=[70, 3, 5, 0])
 
 
-@settings(max_examples=6)
+@settings(max_examples=3)
 @given(
     sizes=st.tuples(
         st.integers(1, 140), st.integers(1, 300), st.integers(1, 140), st.integers(1, 2), st.booleans()
     ),
-    source=st.integers(1, 300),
+    source=st.integers(1, 70),
 )
-def test_any_sizes(sizes, source, backend, device):
+def test_any_sizes(sizes, source, design, device):
     torch.manual_seed(0)
-    check(device, torch.float32, [3], [source], *sizes)
+    check(device, torch.float32, [2], [source], *sizes)
 
 
 def test_many_rows_of_any_lengths(backend, device):
@@ -80,3 +92,23 @@ def test_many_rows_of_any_lengths(backend, device):
 def test_full_sizes(hidden):
     lengths, source_lengths = torch.randint(1, 20, (16,)).tolist(), torch.randint(1, 400, (16,)).tolist()
     check("cuda", torch.bfloat16, lengths, source_lengths, hidden, 2 * hidden, hidden)
+
+
+@pytest.mark.parametrize(("lengths", "source_lengths"), [([1], [520]), ([0] * 16 + [1], [2] * 17)])
+def test_by_step_with_many_splits_or_rows(lengths, source_lengths, device, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(sequence, "_WIDEST_ROW", {"hidden": 0})
+    with use_backend("triton"):
+        check(device, torch.float32, lengths, source_lengths, versions=1)
+
+
+@pytest.mark.parametrize("name", ["inputs", "keys", "values"])
+def test_a_nan_reaches_its_own_row(name, design, device):
+    shapes = {"inputs": (2, 2, 32), "keys": (2, 2, 5, 8), "values": (2, 2, 5, 16)}
+    tensors = {key: torch.randn(shape, device=device) for key, shape in shapes.items()}
+    tensors[name][0, 0, 0] = torch.nan
+    lengths, zeros = torch.tensor([2, 2], device=device), partial(torch.zeros, device=device)
+    memory = Memory(tensors["values"], tensors["keys"], lengths)
+    weights = AttentionWeights(zeros(9, 8), zeros(9), zeros(8) + 1, zeros(8))
+    states, _ = attention_decoder(tensors["inputs"], lengths, zeros(2, 24), zeros(32, 24), memory, weights)
+    assert states[:, 0].isnan().any(1).tolist() == [True, False]

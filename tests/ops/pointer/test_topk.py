@@ -70,3 +70,30 @@ def test_the_papers_sizes(dtype):
     check(
         pointer_inputs("cuda", dtype, rows=256, steps=4, width=128, vocabulary=50_000, length=100), 5, dtype
     )
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_several_programs_a_row_and_many_bans(rows, backend, device):
+    inputs = pointer_inputs(device, rows=rows, steps=2, width=8, vocabulary=2100, length=5)
+    del inputs["target"]
+    banned = F.pad(pointer_generator_topk(**inputs, k=2)[1], (140, 0), value=-1)
+    check(inputs, 3, banned=banned)
+
+
+def test_one_word_all_through_a_long_source(backend, device):
+    inputs = pointer_inputs(device, rows=1, steps=1, length=400)
+    inputs["source_ids"][:, 20:] = 7
+    check(inputs, 3)
+
+
+@pytest.mark.parametrize(("width", "vocabulary"), [(768, 300), (1024, 300), (4, 66_000)])
+def test_the_sizes_of_transformers(width, vocabulary, backend, device):
+    check(pointer_inputs(device, torch.bfloat16, 1, 1, width, vocabulary, 9), 3, torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["hidden", "gate_logit", "attention"])
+def test_a_nan_reaches_its_own_row(name, backend, device):
+    inputs = pointer_inputs(device, rows=2, steps=1)
+    del inputs["target"]
+    inputs[name][0] = torch.nan
+    assert pointer_generator_topk(**inputs, k=3)[0][:, 0, 0].isnan().tolist() == [True, False]
