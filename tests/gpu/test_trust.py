@@ -182,3 +182,28 @@ def test_a_graph_that_cannot_be_captured_is_not_used(device, caplog):
         assert [result.tolist() for result in run(stages, batch)] == [batch.source_length.tolist()]
     [note] = notes(caplog)
     assert "not in a capture" in note
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"), [(1.0, 2.0, "first"), (2.0, 1.0, "second"), (4.0, 5.0, None)]
+)
+def test_the_faster_of_two_designs_runs_and_can_be_pinned(
+    device, checks, monkeypatch, first, second, expected
+):
+    monkeypatch.setattr(trust.Kernel, "by_name", {})
+    times, like = {"first": first, "second": second}, torch.zeros(1, device=device)
+    designs = [trust.Kernel(name, trial=None, timed=True) for name in times]
+    monkeypatch.setattr(
+        trust.Kernel,
+        "check",
+        lambda kernel, *_: verdicts.Verdict(None, times[kernel.name], library_milliseconds=3.0),
+    )
+
+    def chosen():
+        return getattr(trust.fastest(designs, like, widths={}, counts={}), "name", None)
+
+    assert chosen() == expected
+    recorded = {case: runs for case, runs in trust.choices().items() if case.split()[0] in times}
+    assert [case.split()[0] for case, runs in recorded.items() if runs] == ([expected] if expected else [])
+    with trust.pinned({case: case.startswith("second") for case in recorded}):
+        assert chosen() == "second"
