@@ -143,19 +143,21 @@ def _lstm(
     x: Tensor, real: Tensor, weight_ih: Tensor, weight_hh: Tensor, bias_ih: Tensor, bias_hh: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The outputs of one direction, and its last hidden state and cell. Padding leaves those as they are."""
-    from torch._higher_order_ops.scan import scan  # it loads the compiler
+    # Not `scan`, which compiles the step: its cache would rule out the lengths of LSTMs traced before.
+    from torch._higher_order_ops.scan import scan_op
 
-    def step(
-        before: tuple[Tensor, Tensor], now: tuple[Tensor, Tensor]
-    ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-        (hidden, cell), (projected, is_real) = before, now
-        new_hidden, new_cell = lstm_cell(projected + F.linear(hidden, weight_hh), cell)
-        return (new_hidden.where(is_real, hidden), new_cell.where(is_real, cell)), new_hidden * is_real
-
-    first = tuple(x.new_zeros(x.shape[0], weight_hh.shape[1]) for _ in ("hidden", "cell"))
+    first = [x.new_zeros(x.shape[0], weight_hh.shape[1]) for _ in ("hidden", "cell")]
     projected = F.linear(x.transpose(0, 1), weight_ih, bias_ih + bias_hh)
-    (hidden, cell), outputs = scan(step, first, (projected, real.transpose(0, 1)))
+    hidden, cell, outputs = scan_op(_lstm_step, first, [projected, real.transpose(0, 1)], (weight_hh,))
     return outputs.transpose(0, 1), hidden, cell
+
+
+def _lstm_step(
+    hidden: Tensor, cell: Tensor, projected: Tensor, is_real: Tensor, weight_hh: Tensor
+) -> list[Tensor]:
+    """The next hidden state and cell, and the output."""
+    new_hidden, new_cell = lstm_cell(projected + F.linear(hidden, weight_hh), cell)
+    return [new_hidden.where(is_real, hidden), new_cell.where(is_real, cell), new_hidden * is_real]
 
 
 def lstm_cell(gates: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
