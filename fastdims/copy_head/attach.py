@@ -33,7 +33,7 @@ def with_copy_head(
 
     Example:
         >>> model = fastdims.with_copy_head(AutoModelForSeq2SeqLM.from_pretrained("facebook/bart-base"))
-        >>> model(**tokenizer(articles, text_target=titles, return_tensors="pt")).loss.backward()
+        >>> model(**tokenizer(article, text_target=title, return_tensors="pt")).loss.backward()
         >>> model.save_pretrained("headlines")
         >>> model = fastdims.with_copy_head("headlines")
     """
