@@ -33,12 +33,15 @@ def doctor(
         print(f"{'video':<14}{': '.join(decode_path())}")
     except ImportError as error:
         print(f"{'video':<14}cannot be read: {error}")
+    from fastdims.native import cpu_path
     from fastdims.ops.trust import why_no_kernels
     from fastdims.runtime import verdicts
     from fastdims.training.selfcheck import rehearse, unused_kernels
 
+    path = cpu_path()
+    print(f"{'CPU kernels':<14}{f'none run: {path.reason}' if path.reason else path.name}")
     if cause := why_no_kernels(chosen):
-        print(f"{'kernels':<14}none run, and every op takes its PyTorch path: {cause}")
+        print(f"{'GPU kernels':<14}none run: {cause}")
     if not on_gpu:
         return
     if again:
