@@ -59,8 +59,8 @@ class _Terms(NamedTuple):
     mean_weight: Tensor
     """softmax(z) W [B, T, D], or empty."""
     slots: Tensor
-    """With `count`, how the kernels pack the rows. Empty on the PyTorch path."""
-    count: Tensor
+    """With `row_count`, how the kernels pack the rows. Empty on the PyTorch path."""
+    row_count: Tensor
     weight_sums: Tensor
     """With `bias_sums`, the `loss_torch.EarlySums`, or empty."""
     bias_sums: Tensor
@@ -172,7 +172,7 @@ def _allocate_forward(
         copy_factor=hidden.new_empty(targets, dtype=dtype),
         mean_weight=hidden.new_empty(hidden.shape if has_mean else (0,), dtype=dtype),
         slots=hidden.new_empty(targets if kernel else (0,), dtype=torch.int32),
-        count=hidden.new_empty(1 if kernel else 0, dtype=torch.int32),
+        row_count=hidden.new_empty(1 if kernel else 0, dtype=torch.int32),
         weight_sums=weight.new_empty(summed_words, weight.shape[1]),
         bias_sums=weight.new_empty(summed_words),
     )
@@ -199,7 +199,7 @@ def _pointer_loss(
     if kernel:
         from fastdims_kernels.pointer.loss import forward
 
-        fill = partial(forward, slots=terms.slots, count=terms.count, is_wide=_is_wide(hidden))
+        fill = partial(forward, slots=terms.slots, count=terms.row_count, is_wide=_is_wide(hidden))
     fill(
         hidden=hidden,
         weight=weight,
@@ -258,7 +258,7 @@ def _pointer_loss_backward(
     copy_factor: Tensor,
     mean_weight: Tensor,
     slots: Tensor,
-    count: Tensor,
+    row_count: Tensor,
     weight_sums: Tensor,
     bias_sums: Tensor,
     d_loss: Tensor | None,
@@ -278,7 +278,7 @@ def _pointer_loss_backward(
     if kernel:
         from fastdims_kernels.pointer.loss_backward import backward
 
-        fill = partial(backward, slots=slots, count=count, is_wide=_is_wide(hidden))
+        fill = partial(backward, slots=slots, count=row_count, is_wide=_is_wide(hidden))
     fill(
         hidden=hidden,
         weight=weight,
