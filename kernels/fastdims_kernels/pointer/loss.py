@@ -7,7 +7,6 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import (
-    ALL_REGISTERS,
     LOG2_E,
     PROGRAMS_TO_FILL_GPU,
     launcher,
@@ -68,8 +67,7 @@ def forward(
     weight_sums = None if mean_weight is None else loss.new_empty(total, split_count, width)
     _scan_words[row_tiles, split_count](
         hidden=hidden, weight=weight, bias=bias, rows=rows, count=count, splits=splits,
-        weight_sums=weight_sums, vocabulary=vocabulary, span=span * tiles["BLOCK_N"], maxnreg=ALL_REGISTERS,
-        **tiles,
+        weight_sums=weight_sums, vocabulary=vocabulary, span=span * tiles["BLOCK_N"], **tiles,
     )  # fmt: skip
     _finish_rows[(total,)](
         hidden=hidden, weight=weight, bias=bias, gate_logit=gate_logit, attention=attention,
