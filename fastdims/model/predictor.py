@@ -29,7 +29,22 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """On a GPU, runs in bf16 as CUDA graphs. Copies the model unless it is ready to run as it is."""
+    """Writes summaries and scores covers. On a GPU it runs as CUDA graphs.
+
+    Args:
+        model: A trained model. It is copied unless it is ready to run as it is.
+        settings: Those of the beam search.
+        device: Where to run.
+        dtype: By default bf16 on a GPU that has it, and fp32 on the CPU.
+
+    Returns:
+        Called on a `Batch`, a `Prediction`.
+
+    Example:
+        >>> model = DIMS(DIMSConfig(vocab_size=100, frame_feature_size=0))
+        >>> batch = Batch(source=torch.randint(4, 100, (2, 9)), source_length=torch.tensor([9, 6]))
+        >>> tokens, scores, cover_scores = Predictor(model, SearchSettings())(batch)
+    """
 
     @torch.inference_mode(False)
     def __init__(

@@ -1,6 +1,6 @@
 """The weights of additive attention. The tanh lives in registers, and the backward pass computes it again."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -35,7 +35,7 @@ def backward(terms: "Terms", d_scores: Tensor) -> "Terms":
     (batch, steps, width), source = terms.query.shape, terms.keys.shape[1]
     block_n = tile_size(width, 128)
     slices, key_programs = triton.cdiv(width, block_n), batch * triton.cdiv(source, _BLOCK_M)
-    d = terms._make(None if term is None else torch.empty_like(term) for term in terms)
+    d: Any = terms._make(None if term is None else torch.empty_like(term) for term in terms)
     vector_parts = terms.query.new_empty(batch * steps, width, dtype=torch.float32)
     coverage_parts = weight_parts = None
     if d.coverage is not None and d.coverage_weight is not None:

@@ -111,7 +111,9 @@ def _trial(
     ids = draw.ids(articles, beams, 1, below=3) + torch.arange(2, beams + 3, device=draw.device)
     totals = draw.normal(articles, beams).detach()
     history = F.pad(draw.ids(articles, beams, step, below=2) + 4, (0, longest - step))
-    repeatable = draw.ids(articles, 3, below=beams + 4) if no_stutter else None
+    repeatable = None
+    if no_stutter:  # in more than one of the kernel's tiles
+        repeatable = F.pad(draw.ids(articles, 4, below=beams + 4), (126, 0), value=-1)
     standing = Standing(
         banned=history.new_full((articles, beams, longest + 2), -1),
         finished_scores=totals.new_full((articles, n_best), -math.inf),

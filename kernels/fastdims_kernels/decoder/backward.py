@@ -19,6 +19,7 @@ from fastdims_kernels.common import (
 from fastdims_kernels.decoder.tiles import (
     attention_vectors,
     clamped_length,
+    constants,
     edited,
     load_versions,
     sizes_of,
@@ -59,8 +60,8 @@ def finish_gradients(
     score_parts, coverage_parts = (trace.attention.new_empty(rows * tiles, sizes.key) for _ in range(2))
     _memory_gradients[rows, tiles](
         inputs=inputs, trace=trace, workspace=workspace, d_keys=gradients.keys, d_values=gradients.values,
-        score_parts=score_parts, coverage_parts=coverage_parts, steps=steps, source=source, SIZES=sizes,
-        BLOCK_SOURCE=_BLOCK_SOURCE, num_stages=1, maxnreg=ALL_REGISTERS,
+        score_parts=score_parts, coverage_parts=coverage_parts, steps=steps, source=source,
+        SIZES=constants(sizes), BLOCK_SOURCE=_BLOCK_SOURCE, num_stages=1, maxnreg=ALL_REGISTERS,
     )  # fmt: skip
     dtype = gradients.score.dtype
     score, coverage = products(Product(score_parts.T, sums=dtype), Product(coverage_parts.T, sums=dtype))
@@ -162,17 +163,18 @@ def tile_backward(
     attention, d_own, d_later, covered = saved
     query, gate, score_weight, coverage_weight = terms
     d_low, d_high = d_context
-    inner, key_slope = edited(keys, gate, SIZES.versions)
-    activations = tanh(inner + query[None, :] + covered * coverage_weight[None, :], SIZES.approximate)
-    slope = 1.0 - activations * activations
     low, low_slope = edited(low_values, gate, SIZES.versions)
     high, high_slope = edited(high_values, gate, SIZES.versions)
     through_context = tl.sum(low * d_low[None, :] + high * d_high[None, :], 1, keep_dims=True)
     d_scores = attention * (d_own + d_later + through_context - mean)
-    query_sums += sum_own_rows(d_scores * slope, SIZES)
     if SIZES.versions == 2:
         gate_sums += sum_own_rows(attention * low_slope, SIZES) * d_low[None, :]
         gate_sums += sum_own_rows(attention * high_slope, SIZES) * d_high[None, :]
+    inner, key_slope = edited(keys, gate, SIZES.versions)
+    activations = tanh(inner + query[None, :] + covered * coverage_weight[None, :], SIZES.approximate)
+    slope = 1.0 - activations * activations
+    query_sums += sum_own_rows(d_scores * slope, SIZES)
+    if SIZES.versions == 2:
         gate_sums += sum_own_rows(d_scores * slope * key_slope, SIZES) * score_weight[None, :]
     positions = start + tl.arange(0, SIZES.block_source)[:, None]
     if weights.coverage is not None:
@@ -290,7 +292,7 @@ def _memory_gradients(
 
     dtype: tl.constexpr = d_values.dtype.element_ty
     BLOCK_VALUE: tl.constexpr = min(SIZES.block, 128)
-    for start in range(0, SIZES.value, BLOCK_VALUE):
+    for start in range(0, SIZES.context, BLOCK_VALUE):
         value_columns = start + tl.arange(0, BLOCK_VALUE)
         d_mixed_values = tl.zeros([BLOCK_SOURCE, BLOCK_VALUE], tl.float32)
         d_plain_values = d_mixed_values
@@ -312,6 +314,6 @@ def _memory_gradients(
                 gated = (attention * gates[None, :]).to(dtype)
                 d_plain_values = tl.dot(gated, d_contexts, d_plain_values, input_precision=SIZES.precision)
         _store_versions(
-            d_values, row, positions, value_columns, source, d_plain_values, d_mixed_values, SIZES.value,
+            d_values, row, positions, value_columns, source, d_plain_values, d_mixed_values, SIZES.context,
             SIZES.versions,
         )  # fmt: skip

@@ -3,20 +3,23 @@
 Every candidate finds its own rank by comparing itself with the others, so nothing is chosen one at a time.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastdims_kernels.common import launcher
+from fastdims_kernels.decoder.tiles import constants
 from fastdims_kernels.pointer.mixture import NEVER
 
 if TYPE_CHECKING:
     from fastdims.ops.decoder.bundles import Rules, Selection, Standing
 
 
-class _Sizes(NamedTuple):
+@dataclass(frozen=True)
+class _Sizes:
     beams: int
     choices: int  # of each beam
     longest: int
@@ -55,7 +58,8 @@ def select(
         early_end=rules.eos if written < rules.min_length else -1,
         scale=written**-rules.length_penalty, best_scale=longest**-rules.length_penalty,
         repeatable_size=0 if repeatable is None else repeatable.shape[1],
-        SIZES=sizes, BLOCK_CANDIDATES=candidates, BLOCK_RIVALS=min(candidates, 4096 // candidates, 32),
+        SIZES=constants(sizes), BLOCK_CANDIDATES=candidates,
+        BLOCK_RIVALS=min(candidates, 4096 // candidates, 32),
         BLOCK_BEAMS=triton.next_power_of_2(beams), BLOCK_BEST=triton.next_power_of_2(sizes.n_best),
         BLOCK_LENGTH=32, num_warps=4 if beams <= 8 else 8,
     )  # fmt: skip

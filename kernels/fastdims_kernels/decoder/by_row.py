@@ -4,6 +4,7 @@ Its products are matrix-vector ones that stream the weights from the L2 cache, s
 that stream, plus the waits that nothing covers. Each tile of weights is loaded while the one before is used.
 """
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import triton
@@ -37,6 +38,7 @@ from fastdims_kernels.decoder.tiles import (
     ROW_WARPS,
     attention_vectors,
     clamped_length,
+    constants,
     edited,
     load_halves,
     load_source_tile,
@@ -63,7 +65,7 @@ def forward(inputs: "DecoderInputs", trace: "Trace") -> None:
     rows, steps, source = trace.attention.shape
     _decode_row[(rows,)](
         inputs=inputs, trace=trace, scores=trace.attention.new_empty(rows, source), steps=steps,
-        source=source, SIZES=sizes_of(inputs.memory, inputs.weights), **_OPTIONS,
+        source=source, SIZES=constants(sizes_of(inputs.memory, inputs.weights)), **_OPTIONS,
     )  # fmt: skip
 
 
@@ -72,10 +74,11 @@ def backward(
     inputs: "DecoderInputs", trace: "Trace", *, d_states: Tensor, d_attention: Tensor, gradients: "Gradients"
 ) -> "Gradients":
     (rows, steps, source), workspace = trace.attention.shape, empty_workspace(trace)
+    sizes = sizes_of(inputs.memory, inputs.weights)
+    sizes = replace(sizes, block_source=sizes.block_source // 2)  # a whole tile would spill
     _decode_row_backward[(rows,)](
         inputs=inputs, trace=trace, d_states=d_states, d_attention=d_attention, workspace=workspace,
-        gradients=gradients, steps=steps, source=source, SIZES=sizes_of(inputs.memory, inputs.weights),
-        **_OPTIONS,
+        gradients=gradients, steps=steps, source=source, SIZES=constants(sizes), **_OPTIONS,
     )  # fmt: skip
     return finish_gradients(inputs, trace, workspace, gradients)
 
@@ -138,7 +141,7 @@ def _attend(memory, weights, query, gate, coverage, scores, row, length, source,
             memory.keys, row, positions, inside, key_columns, source, SIZES.key, SIZES.versions
         )
         values = load_versions(
-            values_of(memory), row, positions, inside, value_columns, source, SIZES.value, SIZES.versions
+            values_of(memory), row, positions, inside, value_columns, source, SIZES.context, SIZES.versions
         )
         mixed_keys, _ = edited(keys, gate, SIZES.versions)
         tile_scores = tl.sum(tanh(inner + mixed_keys, SIZES.approximate) * score_weight[None, :], 1)
@@ -204,8 +207,8 @@ def _decode_row(inputs, trace, scores, steps, source, SIZES: tl.constexpr):
         context, row_max, scale = _attend(
             memory, weights, query, gate, coverage, scores, row, length, source, SIZES
         )
-        store_vector(state + SIZES.hidden, context, SIZES.value)
-        store_vector(trace.contexts + step * SIZES.value, context, SIZES.value)
+        store_vector(state + SIZES.hidden, context, SIZES.context)
+        store_vector(trace.contexts + step * SIZES.context, context, SIZES.context)
         tl.debug_barrier()  # the state and the scores are stored
         for start in range(0, source, 256):
             positions = start + tl.arange(0, 256)
@@ -217,7 +220,7 @@ def _decode_row(inputs, trace, scores, steps, source, SIZES: tl.constexpr):
             tl.debug_barrier()  # the coverage is stored, and the scores are read
 
     zero_rows(trace.states, last, first + steps, SIZES.state)
-    zero_rows(trace.contexts, last, first + steps, SIZES.value)
+    zero_rows(trace.contexts, last, first + steps, SIZES.context)
     zero_rows(trace.attention, last, first + steps, source)
     zero_rows(trace.gates, last, first + steps, 4 * SIZES.hidden)
     zero_rows(trace.cells, last, first + steps, SIZES.hidden)
@@ -227,13 +230,13 @@ def _decode_row(inputs, trace, scores, steps, source, SIZES: tl.constexpr):
 @triton.jit
 def _load_gate_rows(recurrent, start, SIZES: tl.constexpr):
     """Some rows of the weights: their columns for the hidden state, and for each half of the context."""
-    rows, columns = start + tl.arange(0, SIZES.block_source)[:, None], tl.arange(0, SIZES.block)[None, :]
+    rows, columns = start + tl.arange(0, 2 * SIZES.block_source)[:, None], tl.arange(0, SIZES.block)[None, :]
     first, real = recurrent + rows * SIZES.state + columns, rows < 4 * SIZES.hidden
     low, high = first + SIZES.hidden, first + SIZES.hidden + SIZES.block
     return (
         tl.load(first, real & (columns < SIZES.hidden), other=0.0, cache_modifier=".cg"),
-        tl.load(low, real & (columns < SIZES.value), other=0.0, cache_modifier=".cg"),
-        tl.load(high, real & (columns < SIZES.value - SIZES.block), other=0.0, cache_modifier=".cg"),
+        tl.load(low, real & (columns < SIZES.context), other=0.0, cache_modifier=".cg"),
+        tl.load(high, real & (columns < SIZES.context - SIZES.block), other=0.0, cache_modifier=".cg"),
     )
 
 
@@ -243,12 +246,12 @@ def _state_gradient(recurrent, d_gates, SIZES: tl.constexpr):
     d_hidden = zero_sums(SIZES)
     d_low, d_high = d_hidden, d_hidden
     upcoming = _load_gate_rows(recurrent, 0, SIZES)
-    for start in tl.static_range(0, 4 * SIZES.hidden, SIZES.block_source):
-        rows = start + tl.arange(0, SIZES.block_source)[:, None]
+    for start in tl.static_range(0, 4 * SIZES.hidden, 2 * SIZES.block_source):
+        rows = start + tl.arange(0, 2 * SIZES.block_source)[:, None]
         part = tl.load(d_gates + rows, rows < 4 * SIZES.hidden, other=0.0).to(tl.float32)
         hidden_tile, low_tile, high_tile = upcoming
-        if start + SIZES.block_source < 4 * SIZES.hidden:
-            upcoming = _load_gate_rows(recurrent, start + SIZES.block_source, SIZES)
+        if start + 2 * SIZES.block_source < 4 * SIZES.hidden:
+            upcoming = _load_gate_rows(recurrent, start + 2 * SIZES.block_source, SIZES)
         d_hidden += sum_own_rows(hidden_tile.to(tl.float32) * part, SIZES)
         d_low += sum_own_rows(low_tile.to(tl.float32) * part, SIZES)
         d_high += sum_own_rows(high_tile.to(tl.float32) * part, SIZES)
@@ -271,7 +274,7 @@ def _decode_row_backward(
         means = direct_means(view, weights, length)
         own_low, own_high = load_halves(d_states + step * SIZES.state + SIZES.hidden, SIZES)
         terms = attention_terms(weights, trace, step, SIZES)
-        context = load_halves(trace.contexts + step * SIZES.value, SIZES)
+        context = load_halves(trace.contexts + step * SIZES.context, SIZES)
         d_low, d_high = tl.sum(low_sums, 0), tl.sum(high_sums, 0)
         d_context = (d_low + own_low, d_high + own_high)
         store_halves(

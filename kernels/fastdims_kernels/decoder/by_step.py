@@ -41,6 +41,7 @@ from fastdims_kernels.decoder.split import (
 from fastdims_kernels.decoder.tiles import (
     ROW_WARPS,
     clamped_length,
+    constants,
     is_last_to_arrive,
     load_halves,
     load_source_tile,
@@ -71,7 +72,7 @@ def forward(inputs: "DecoderInputs", trace: "Trace") -> None:
     """Fill `trace`."""
     (rows, steps, source), sizes = trace.attention.shape, sizes_of(inputs.memory, inputs.weights)
     parts = empty_parts(trace.attention, rows=rows, source=source, sizes=sizes)
-    shared = {"inputs": inputs, "trace": trace, "parts": parts, "steps": steps, "SIZES": sizes}
+    shared = {"inputs": inputs, "trace": trace, "parts": parts, "steps": steps, "SIZES": constants(sizes)}
     if inputs.weights.coverage is not None:
         trace.coverage[:, :1].zero_()
     for time in range(steps):
@@ -96,13 +97,13 @@ def backward(
     shared = {"inputs": inputs, "workspace": workspace, "parts": parts, "gradients": gradients}
     for time in reversed(range(-1, steps)):  # -1 is the initial state
         _state_gradients[triton.cdiv(rows, _BLOCK_ROWS), triton.cdiv(sizes.state, _BLOCK_COLUMNS)](
-            **shared, d_states=d_states, time=time, steps=steps, total_rows=rows, SIZES=sizes,
-            BLOCK_M=_BLOCK_ROWS, BLOCK_N=_BLOCK_COLUMNS, num_stages=4,
+            **shared, d_states=d_states, time=time, steps=steps, total_rows=rows,
+            SIZES=constants(sizes), BLOCK_M=_BLOCK_ROWS, BLOCK_N=_BLOCK_COLUMNS, num_stages=4,
         )  # fmt: skip
         if time >= 0:
             _attend_rows_backward[rows, splits](
                 **shared, trace=trace, d_attention=d_attention, time=time, steps=steps, source=source,
-                SIZES=sizes, num_warps=ROW_WARPS, num_stages=1, maxnreg=ALL_REGISTERS,
+                SIZES=constants(sizes), num_warps=ROW_WARPS, num_stages=1, maxnreg=ALL_REGISTERS,
             )  # fmt: skip
     return finish_gradients(inputs, trace, workspace, gradients)
 
@@ -148,7 +149,7 @@ def _attend_rows(inputs, trace, parts, time, steps, source, SIZES: tl.constexpr)
     if is_last_to_arrive(parts.arrivals + row, splits_in_use(length)):
         next_coverage = None if inputs.weights.coverage is None else coverage + source
         merge_splits(
-            parts, trace.states + now * SIZES.state, trace.contexts + now * SIZES.value,
+            parts, trace.states + now * SIZES.state, trace.contexts + now * SIZES.context,
             trace.attention + now * source, coverage, next_coverage, time + 1 < steps, rows, real, length,
             source, SIZES,
         )  # fmt: skip
@@ -218,7 +219,7 @@ def _attend_rows_backward(
     start, has_later, first_slot = split * SIZES.block_source, time + 1 < taken, row * tl.num_programs(1)
     view = step_view(trace, d_attention, workspace, row, step, has_later, source)
     means = direct_means(view, weights, length)
-    context = load_halves(trace.contexts + step * SIZES.value, SIZES)
+    context = load_halves(trace.contexts + step * SIZES.context, SIZES)
     d_context, terms = (
         load_halves(d_state + SIZES.hidden, SIZES),
         attention_terms(weights, trace, step, SIZES),

@@ -20,7 +20,7 @@ from fastdims_kernels.decoder.split import (
     unit_tiles,
     zero_gates,
 )
-from fastdims_kernels.decoder.tiles import clamped_length, is_last_to_arrive, sizes_of
+from fastdims_kernels.decoder.tiles import clamped_length, constants, is_last_to_arrive, sizes_of
 from fastdims_kernels.lstm_cell import load_gates
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def advance(
         "parts": empty_parts(words, rows=articles * beams, source=source, sizes=sizes),
         "vocabulary": vocabulary,
         "unknown": unknown,
-        "SIZES": sizes,
+        "SIZES": constants(sizes),
         "EMBEDDING": embedding,
     }
     _advance_beams[triton.cdiv(articles * beams, _BLOCK_ROWS), unit_tiles(sizes)](

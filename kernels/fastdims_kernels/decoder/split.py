@@ -53,7 +53,7 @@ def empty_parts(like: Tensor, *, rows: int, source: int, sizes: Sizes) -> Parts:
         scores=new(source),
         maxima=new(split_count(source)),
         totals=new(split_count(source)),
-        contexts=new(split_count(source), sizes.value),
+        contexts=new(split_count(source), sizes.context),
         arrivals=like.new_empty(rows, dtype=torch.int32),
     )
 
@@ -175,7 +175,7 @@ def attend_to_split(
             aware = tl.load(first + source * SIZES.key, inside[None, :, None] & (wide < SIZES.key), other=0.0)
         if start + BLOCK_KEY >= SIZES.key:
             upcoming = load_versions(
-                values, article, positions, inside, value_columns, source, SIZES.value, SIZES.versions
+                values, article, positions, inside, value_columns, source, SIZES.context, SIZES.versions
             )
         if queries is not None:
             tl.store(queries[:, None] + columns[None, :], query, mask & (split == 0))
@@ -193,12 +193,12 @@ def attend_to_split(
 
     dtype: tl.constexpr = values_of(memory).dtype.element_ty
     on_plain, on_aware = (odds * gate[:, None]).to(dtype), (odds - odds * gate[:, None]).to(dtype)
-    for start in tl.static_range(0, SIZES.value, BLOCK_VALUE):
+    for start in tl.static_range(0, SIZES.context, BLOCK_VALUE):
         plain_values, aware_values = upcoming
-        if start + BLOCK_VALUE < SIZES.value:
+        if start + BLOCK_VALUE < SIZES.context:
             later_columns = start + BLOCK_VALUE + value_columns
             upcoming = load_versions(
-                values, article, positions, inside, later_columns, source, SIZES.value, SIZES.versions
+                values, article, positions, inside, later_columns, source, SIZES.context, SIZES.versions
             )
         if rows.shape[0] == 1:  # in fp32, since the gradient relies on the context matching the attention
             mixed, _ = edited((plain_values, aware_values), tl.sum(gate), SIZES.versions)
@@ -207,7 +207,7 @@ def attend_to_split(
             context = tl.dot(on_plain, plain_values, input_precision=SIZES.precision)
             if SIZES.versions == 2:
                 context = tl.dot(on_aware, aware_values, context, input_precision=SIZES.precision)
-        store_tile(parts.contexts, slots, real, start + value_columns, SIZES.value, context)
+        store_tile(parts.contexts, slots, real, start + value_columns, SIZES.context, context)
 
 
 @triton.jit
@@ -225,7 +225,7 @@ def merge_splits(
     BLOCK: tl.constexpr = min(2 * SIZES.block, 1024 // rows.shape[0])
     SOME: tl.constexpr = 16 // rows.shape[0]
     splits = splits_in_use(length)
-    for start in tl.static_range(0, SIZES.value, BLOCK):
+    for start in tl.static_range(0, SIZES.context, BLOCK):
         columns = start + tl.arange(0, BLOCK)[None, :]
         row_max, total = (
             tl.full([rows.shape[0], 1], FLOOR, tl.float32),
@@ -242,9 +242,9 @@ def merge_splits(
             )
             maxima = tl.load(parts.maxima + slots, used, other=FLOOR, cache_modifier=".cg")
             totals = tl.load(parts.totals + slots, used, other=0.0, cache_modifier=".cg")
-            contexts = parts.contexts + slots * SIZES.value + columns[None, :, :]
+            contexts = parts.contexts + slots * SIZES.context + columns[None, :, :]
             contexts = tl.load(
-                contexts, used & (columns < SIZES.value)[None, :, :], other=0.0, cache_modifier=".cg"
+                contexts, used & (columns < SIZES.context)[None, :, :], other=0.0, cache_modifier=".cg"
             )
             new_max = tl.maximum(row_max, tl.max(maxima, 0))
             decay, shares = tl.exp(row_max - new_max), tl.exp(maxima - new_max[None, :, :])
@@ -252,7 +252,7 @@ def merge_splits(
             context = context * decay + tl.sum(shares * contexts, 0)
             row_max = new_max
         scale = 1.0 / maximum(total, 1.0)  # the total is 0 for an empty article, and otherwise at least 1
-        mask = real[:, None] & (columns < SIZES.value)
+        mask = real[:, None] & (columns < SIZES.context)
         tl.store(states[:, None] + SIZES.hidden + columns, context * scale, mask)
         if exact_contexts is not None:
             tl.store(exact_contexts[:, None] + columns, context * scale, mask)

@@ -1,6 +1,7 @@
 """The decoder's sizes, and the tiles that its kernels have in common."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import triton
@@ -17,13 +18,14 @@ ROW_WARPS = 8
 _ONE_LOAD_BYTES = 16 * 32 * ROW_WARPS  # when each thread of such a program loads one vector
 
 
-class Sizes(NamedTuple):
+@dataclass(frozen=True)
+class Sizes:
     """What is fixed when a kernel is compiled."""
 
     hidden: int
-    value: int
+    context: int  # the width of a value; on a `tl.constexpr`, the name `value` is taken
     key: int
-    state: int  # hidden + value
+    state: int  # hidden + context
     query: int  # key, and one more with the editing gate
     versions: int
     block: int  # a power of two that holds the hidden state, a key, and half of a value
@@ -45,7 +47,7 @@ def sizes_of(memory: "Memory", weights: "AttentionWeights") -> Sizes:
     one_load, block = _ONE_LOAD_BYTES // element, tile_size(max(64, hidden, key, triton.cdiv(value, 2)))
     return Sizes(
         hidden=hidden,
-        value=value,
+        context=value,
         key=key,
         state=hidden + value,
         query=query,
@@ -58,6 +60,13 @@ def sizes_of(memory: "Memory", weights: "AttentionWeights") -> Sizes:
         approximate=memory.values.dtype == torch.bfloat16,
         precision=dot_precision(memory.values),
     )
+
+
+def constants(sizes: Any) -> Any:
+    """A dataclass for a `tl.constexpr` parameter. Triton 3.6's compiler needs each field wrapped too."""
+    if triton.knobs.runtime.interpret:
+        return sizes
+    return replace(sizes, **{name: tl.constexpr(size) for name, size in vars(sizes).items()})
 
 
 @triton.jit
@@ -100,26 +109,26 @@ def load_source_tile(memory, article, start, length, source, SIZES: tl.constexpr
     """
     positions, columns = start + tl.arange(0, SIZES.block_source), tl.arange(0, SIZES.block)
     inside, values = positions < length, values_of(memory)
-    return (
-        load_versions(memory.keys, article, positions, inside, columns, source, SIZES.key, SIZES.versions),
-        load_versions(values, article, positions, inside, columns, source, SIZES.value, SIZES.versions),
-        load_versions(
-            values, article, positions, inside, SIZES.block + columns, source, SIZES.value, SIZES.versions
-        ),
+    high_columns = SIZES.block + columns
+    low = load_versions(values, article, positions, inside, columns, source, SIZES.context, SIZES.versions)
+    high = load_versions(
+        values, article, positions, inside, high_columns, source, SIZES.context, SIZES.versions
     )
+    keys = load_versions(memory.keys, article, positions, inside, columns, source, SIZES.key, SIZES.versions)
+    return keys, low, high
 
 
 @triton.jit
 def load_halves(vector, SIZES: tl.constexpr):
     """Of a vector as wide as a value."""
-    low = load_vector(vector, SIZES.value, SIZES.block)
-    return low, load_vector(vector + SIZES.block, SIZES.value - SIZES.block, SIZES.block)
+    low = load_vector(vector, SIZES.context, SIZES.block)
+    return low, load_vector(vector + SIZES.block, SIZES.context - SIZES.block, SIZES.block)
 
 
 @triton.jit
 def store_halves(vector, low, high, SIZES: tl.constexpr):
-    store_vector(vector, low, SIZES.value)
-    store_vector(vector + SIZES.block, high, SIZES.value - SIZES.block)
+    store_vector(vector, low, SIZES.context)
+    store_vector(vector + SIZES.block, high, SIZES.context - SIZES.block)
 
 
 @triton.jit
