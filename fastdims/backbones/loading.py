@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from importlib import import_module
 from itertools import chain
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -84,6 +85,8 @@ def loading(name: str, kind: str) -> Iterator[Any]:
 
 def load_part(auto_class: Any, name: str, **options: Any) -> Any:
     """A config, tokenizer or processor. One that needs code from the model's repository is refused."""
+    if "@" in str(name) and not Path(name).exists():
+        name, _, options["revision"] = name.partition("@")
     return auto_class.from_pretrained(name, trust_remote_code=False, **options)
 
 

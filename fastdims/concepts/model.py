@@ -18,6 +18,7 @@ from fastdims.errors import InputError
 from fastdims.io.files import reading
 from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
 from fastdims.settings.concepts import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
+from fastdims.store.hub import at_revision
 from fastdims.store.models import StoredModel, write_model
 from fastdims.store.saving import saving_model
 
@@ -100,12 +101,19 @@ class ConceptModel:
         return model
 
     @classmethod
-    def from_pretrained(cls, folder_or_hub_id: Path | str, device: torch.device | str | None = None) -> Self:
+    def from_pretrained(
+        cls,
+        folder_or_hub_id: Path | str,
+        device: torch.device | str | None = None,
+        *,
+        revision: str | None = None,
+    ) -> Self:
         """Opens a trained model.
 
         Args:
             folder_or_hub_id: What `save` or `fastdims concepts train` wrote, in any release.
             device: None takes a GPU if there is one.
+            revision: A branch, tag or commit of a model on the Hub.
 
         Returns:
             The model.
@@ -113,7 +121,7 @@ class ConceptModel:
         Example:
             >>> ConceptModel.from_pretrained("model").concepts[:2]
         """
-        stored = StoredModel.open(folder_or_hub_id, "concepts")
+        stored = StoredModel.open(at_revision(folder_or_hub_id, revision), "concepts")
         header, weights = stored.header, stored.weights()
         with reading(stored.path):
             config = ConceptConfig(**header["config"])

@@ -20,7 +20,7 @@ from fastdims.io.segments import Segment, segment_of
 from fastdims.io.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
 from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
 from fastdims.settings.concepts import FRAMES_PER_SEGMENT
-from fastdims.store.hub import model_folder
+from fastdims.store.hub import at_revision, model_folder
 from fastdims.store.layout import SUMMARIZER_FOLDER
 from fastdims.summarizer import Result, Summarizer
 from fastdims.summarizer.result import Seen
@@ -79,6 +79,7 @@ class ConceptSummarizer:
         device: torch.device | str | None = None,
         decoding: Decoding | None = None,
         top: int | None = None,
+        revision: str | None = None,
     ) -> Self:
         """Loads what `fastdims concepts train` wrote.
 
@@ -88,6 +89,7 @@ class ConceptSummarizer:
             device: By default a GPU, if there is one.
             decoding: Changes to the summariser's search.
             top: The most concepts to take from a segment.
+            revision: A branch, tag or commit of a concept model on the Hub.
 
         Returns:
             The summarizer.
@@ -95,6 +97,7 @@ class ConceptSummarizer:
         Example:
             >>> ConceptSummarizer.from_pretrained("model", decoding=Decoding(beams=2))
         """
+        folder_or_hub_id = at_revision(folder_or_hub_id, revision)
         model = ConceptModel.from_pretrained(folder_or_hub_id, device)
         writer = TextSummarizer(summarizer or summarizer_of(folder_or_hub_id), device, decoding)
         return cls(model, writer, top)

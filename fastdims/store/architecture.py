@@ -42,7 +42,7 @@ def class_for(architecture: str | None, wanted: type[DIMS], folder: Path) -> typ
         return wanted
     # A class's module changes when it moves, or when its script is imported and not run.
     name = class_name(architecture)
-    if name in (ancestor.__name__ for ancestor in filter(_changes_architecture, wanted.__mro__)):
+    if any(ancestor.__name__ == name for ancestor in filter(_changes_architecture, wanted.__mro__)):
         return wanted
     defined = filter(_changes_architecture, _subclasses(wanted))
     named = {_full_name(found): found for found in defined if found.__name__ == name}

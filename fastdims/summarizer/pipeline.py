@@ -17,6 +17,7 @@ from fastdims.inference.parts import Options, part_class
 from fastdims.inference.story import Story, each_or_error
 from fastdims.runtime.device import pick_device
 from fastdims.settings import Settings
+from fastdims.store.hub import at_revision
 from fastdims.summarizer.inputs import Video, row_of, rows_of
 from fastdims.summarizer.result import Result
 from fastdims.writers import WRITERS
@@ -47,13 +48,19 @@ class Summarizer:
 
     @classmethod
     def from_pretrained(
-        cls, folder_or_hub_id: Path | str, device: torch.device | str | None = None, **options: Any
+        cls,
+        folder_or_hub_id: Path | str,
+        device: torch.device | str | None = None,
+        *,
+        revision: str | None = None,
+        **options: Any,
     ) -> Self:
         """A summarizer whose DIMS model does both jobs, unless `options` give one to something else.
 
         Args:
             folder_or_hub_id: What `fastdims train` wrote, or its name on the Hugging Face Hub.
             device: By default a GPU, if there is one.
+            revision: A branch, tag or commit of a model on the Hub.
             **options: The other arguments of `load`, and settings such as `beams=8`.
 
         Returns:
@@ -62,7 +69,7 @@ class Summarizer:
         Example:
             >>> Summarizer.from_pretrained("model", chooser="image-text", beams=8)
         """
-        return cls.load(model=folder_or_hub_id, device=device, **options)
+        return cls.load(model=at_revision(folder_or_hub_id, revision), device=device, **options)
 
     @classmethod
     def untrained(

@@ -15,7 +15,9 @@ from tests.store.mock_hub import TOKEN, mock_hub
 PROGRAM = """
 import json, sys
 from huggingface_hub import constants, upload_file
+from transformers import AutoConfig
 from fastdims import DIMS, InputError, Summarizer
+from fastdims.backbones.loading import load_part
 from fastdims.training.evaluation import evaluate
 from fastdims.training.loop import train
 
@@ -40,18 +42,29 @@ seen = {
     "scores": [score("someone/news", revision=first), score("someone/news@next"), score("someone/news")],
     "tuned": score(out),
     "rows": evaluate("someone/news", data, revision="next", with_baselines=False)["rows"],
-    "summarizer": Summarizer.from_pretrained(f"someone/news@{first}").writer.identity is not None,
+    "summarizer": Summarizer.from_pretrained("someone/news", revision="next")("w1 w2 w3").summary,
 }
 try:
     score("someone/news@never")
 except InputError as error:
     seen["error"] = str(error)
+try:
+    Summarizer.from_pretrained("someone/news", revision="never")
+except InputError as error:
+    seen["summarizer's error"] = str(error)
+
+versions = []
+for layers in (1, 2):
+    config = json.dumps({"model_type": "t5", "num_layers": layers}).encode()
+    versions.append(upload_file(path_or_fileobj=config, path_in_repo="config.json", repo_id="team/open").oid)
+seen["layers"] = [load_part(AutoConfig, f"team/open@{version}").num_layers for version in versions]
 print(json.dumps(seen))
 """
 
 
 @pytest.fixture(scope="module")
 def pushed(tmp_path_factory):
+    pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("hub")
     data = write_rows(folder / "rows.jsonl", text_rows(9))
     inherited = {
@@ -71,7 +84,8 @@ def pushed(tmp_path_factory):
 def test_each_revision_gives_its_own_weights_on_every_route(pushed):
     _, seen = pushed
     assert seen["scores"] == [1, 2, 3]
-    assert (seen["tuned"], seen["rows"], seen["summarizer"]) == (pytest.approx(2), 9, True)
+    assert (seen["tuned"], seen["rows"], seen["layers"]) == (pytest.approx(2), 9, [1, 2])
+    assert seen["summarizer"].startswith("w") and "RevisionNotFound" in seen["summarizer's error"]
     assert "someone/news@never" in seen["error"] and "RevisionNotFound" in seen["error"]
 
 
