@@ -41,10 +41,10 @@ def with_copy_head(
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
     if loading and isinstance(model, nn.Module):
         raise TypeError(f"{', '.join(loading)}: only for a model that is given by its folder or Hub name")
-    loaded = model if isinstance(model, nn.Module) else _load(os.fspath(model), loading)
+    loaded: Any = model if isinstance(model, nn.Module) else _load(os.fspath(model), loading)
     if not isinstance(loaded, CopyHeadMixin):
         _check(loaded)
-        loaded.__class__ = class_with_copy_head(type(loaded))
+        loaded.__class__ = class_with_copy_head(loaded.__class__)
         loaded.add_copy_head()
     if label_smoothing is not None:
         loaded.config.copy_head["label_smoothing"] = label_smoothing
