@@ -50,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows cannot otherwise take Chinese
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     tune_memory()
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # as ever, but Triton 3.9 warns unless it is told
     if not log.handlers:
         log.addHandler(_Notes())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)

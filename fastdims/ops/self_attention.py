@@ -106,6 +106,8 @@ def conditional_self_attention(
     x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
         x, condition, gate_weight, gate_bias, *_flat(layers)
     )
+    if torch.compiler.is_exporting():  # a look at the sizes would limit the exported graph to them
+        return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
     widths = {
         "width": x.shape[2],
         "inner": layers[0].expand_weight.shape[0],

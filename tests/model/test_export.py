@@ -18,7 +18,7 @@ CONFIGS = {
     "paper, text": DIMSConfig.paper(**SIZES, frame_feature_size=0),
 }
 # Rows, words and frames.
-SHAPES = [(3, 12, 23), (4, 5, 10), (1, 3, 2), (2, 1, 1)]
+SHAPES = [(3, 12, 23), (4, 5, 10), (1, 3, 2), (2, 1, 1), (300, 2, 40)]
 
 
 @cache

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from tests.citizenship.cases import CASES, inputs_for, module_for
 from tests.oracle import assert_near
 
-SHAPES = [(3, 9), (1, 4)]
+SHAPES = [(3, 9), (1, 4), (70, 80)]
 TRACED_BATCH, TRACED_LENGTH = 2, 7
 
 
