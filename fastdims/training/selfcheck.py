@@ -25,8 +25,9 @@ def rehearse(device: torch.device, config: DIMSConfig | None = None, rows: int =
         frame_count=torch.full((rows,), 10),
         cover=torch.zeros(rows, dtype=torch.int64),
     )
-    step = TrainingStep(DIMS(config), OptimizerSettings(), device)
-    predictor = Predictor(step.model, SearchSettings(), device)
+    model = DIMS(config)
+    step = TrainingStep(model, OptimizerSettings(), device)
+    predictor = Predictor(model, SearchSettings(), device)
     for _ in range(2):
         step(batch)
         predictor(batch.rows(slice(1)))

@@ -1,11 +1,12 @@
 """The weights of additive attention. The tanh lives in registers, and the backward pass computes it again."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from fastdims_kernels.common import launcher, load_tile, maximum, store_tile, tanh, tile_size
 from fastdims_kernels.products import Product, products
@@ -35,7 +36,7 @@ def backward(terms: "Terms", d_scores: Tensor) -> "Terms":
     (batch, steps, width), source = terms.query.shape, terms.keys.shape[1]
     block_n = tile_size(width, 128)
     slices, key_programs = triton.cdiv(width, block_n), batch * triton.cdiv(source, _BLOCK_M)
-    d: Any = terms._make(None if term is None else torch.empty_like(term) for term in terms)
+    d = tree_map_only(Tensor, torch.empty_like, terms)
     vector_parts = terms.query.new_empty(batch * steps, width, dtype=torch.float32)
     coverage_parts = weight_parts = None
     if d.coverage is not None and d.coverage_weight is not None:
