@@ -2,7 +2,14 @@
 
 
 class InputError(ValueError):
-    """A file, row or setting cannot be used. The message is one line and names it."""
+    """A file, row or setting cannot be used. The message is one line and names it.
+
+    Example:
+        >>> try:
+        ...     result = summarizer(article, "video.mp4")
+        ... except InputError as error:
+        ...     print(error)
+    """
 
 
 def one_line(error: BaseException) -> str:
