@@ -44,19 +44,19 @@ class SummaryDecoder(nn.Module):
     def loss(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None
         hidden, gate_logit, attention = self._teach(encoding, batch)
-        losses = self.generator.loss(  # eq. 18
+        loss = self.generator.loss(  # eq. 18
             hidden,
             gate_logit,
             attention,
             batch.source,
             batch.target,
             ignore_index=PAD,
-            reduction="none",
+            reduction="sum",  # which lets the CPU kernels compute each logit once
             label_smoothing=self.config.label_smoothing,
         )
         if self.coverage is not None:
-            losses = losses.add(coverage_loss(attention), alpha=self.config.coverage_weight)
-        return losses.sum()
+            loss = loss.add(coverage_loss(attention).sum(), alpha=self.config.coverage_weight)
+        return loss
 
     def copied_share(self, encoding: Encoding, batch: Batch) -> Tensor:
         assert batch.target is not None

@@ -2,6 +2,7 @@
 
 import shutil
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -25,6 +26,13 @@ def test_only_float32_on_the_cpu_with_no_backend_forced(instruction_set):
     assert not runs_natively(torch.zeros(1, device="meta"))
     with use_backend("torch"):
         assert not runs_natively(torch.zeros(1))
+
+
+def test_the_models_loss_and_gradient_take_one_pass_over_the_vocabulary(instruction_set, monkeypatch):
+    monkeypatch.setattr(native, "call", call := Mock(wraps=native.call))
+    model, _ = twins("coverage", "cpu")
+    model(mixed_batch()).total.backward()
+    assert [each.args for each in call.call_args_list].count(("softmax_pass",)) == 1
 
 
 def missing(name):
