@@ -101,7 +101,13 @@ void run_forward(const Sweep& sweep, const ForwardWeights& weights, BilstmTrace<
     copy(sweep.last(last.cell, member), cell[member], width);
     const Rows output =
         Rows{trace.output, 2 * width}.from(group.rows[member] * layer.steps, sweep.direction * width);
-    for (Index step = group.lengths[member]; step < layer.steps; ++step) clear(output[step], width);
+    for (Index step = group.lengths[member]; step < layer.steps; ++step) {
+      clear(output[step], width);
+      if (!trace.gates) continue;
+      const Index part = 2 * (group.rows[member] * layer.steps + step) + sweep.direction;
+      clear(trace.gates + part * 4 * width, 4 * width);
+      clear(trace.cells + part * width, width);
+    }
   }
 }
 

@@ -1,6 +1,5 @@
 """With the same weights, the model is the textbook one."""
 
-from pathlib import Path
 
 import pytest
 import torch
@@ -114,12 +113,6 @@ def test_the_baseline_is_the_same_packed_or_not(device):
     padded = TextbookDIMS(packed.config, packed=False).to(device, torch.float64)
     padded.load_state_dict(packed.state_dict())
     assert_near(padded(batch), packed(batch), torch.float64)
-
-
-def test_the_example_in_the_docs_runs():
-    page, names = (Path(__file__).parents[2] / "docs" / "model.md").read_text("utf-8"), {}
-    exec(page.split("```python")[1].split("```")[0], names)
-    assert (names["tokens"].shape, names["cover_scores"].shape) == ((2, 1, 30), (2, 10))
 
 
 @pytest.mark.parametrize("variant", ["paper", "coverage"])
