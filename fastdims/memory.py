@@ -24,7 +24,7 @@ def tune_memory() -> None:
         os.environ.setdefault(cache, "128")
     # OpenMP's threads spin for 5 ms after each op, and beside a busy process they starve each other.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Importing torch and timm makes a million lasting objects, which Python would search again and again.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)

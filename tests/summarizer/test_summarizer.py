@@ -89,7 +89,7 @@ def test_bad_calls(summarizer, article, video, cause):
 def test_a_hub_name_is_fetched_without_its_checkpoints(monkeypatch):
     asked = []
 
-    def snapshot_download(name, allow_patterns):
+    def snapshot_download(name, revision, allow_patterns):
         asked.append(
             (name, "model.safetensors" in allow_patterns, any("*" in file for file in allow_patterns))
         )
