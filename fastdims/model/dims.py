@@ -15,6 +15,7 @@ from fastdims.model.summary import SummaryDecoder
 from fastdims.nn import BiLSTM, CoAttention, ConditionalSelfAttention
 from fastdims.nn.dropout import Dropout
 from fastdims.nn.linear import Linear
+from fastdims.ops.dispatch import is_exporting
 from fastdims.ops.embedding import Embedded, embed
 from fastdims.ops.masks import length_mask
 
@@ -156,6 +157,6 @@ class DIMS(nn.Module):
         lengths = frame_count[:, None] - starts  # the LSTM takes anything past its ends as the end
         _, (last, _) = self.segment_encoder(frames.flatten(0, 1), lengths.flatten())  # eq. 4
         segments = last.transpose(0, 1).reshape(*lengths.shape, -1)
-        if torch.compiler.is_exporting():  # ONNX has no searchsorted
+        if is_exporting():  # ONNX has no searchsorted
             return frames, segments, (lengths > 0).sum(1)
         return frames, segments, torch.searchsorted(starts, frame_count.contiguous())

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastdims.ops import additive_attention_native, additive_attention_torch, plain
 from fastdims.ops.additive_attention_torch import Terms
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, runs_natively
+from fastdims.ops.dispatch import autocast_inputs, custom_op, is_exporting, register_gradient, runs_natively
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -54,7 +54,7 @@ def additive_attention(
     arguments.floating("coverage_weight", coverage_weight, "A")
     if (coverage is None) != (coverage_weight is None):
         raise ValueError("coverage and coverage_weight must be given together")
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.additive_attention(
             query=query,
             keys=keys,

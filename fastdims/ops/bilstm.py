@@ -15,7 +15,14 @@ from torch.nn import functional as F
 from fastdims.ops import plain
 from fastdims.ops.bilstm_native import native_bilstm
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient, runs_natively, shared_memory
+from fastdims.ops.dispatch import (
+    autocast_inputs,
+    custom_op,
+    is_exporting,
+    register_gradient,
+    runs_natively,
+    shared_memory,
+)
 from fastdims.ops.library_lstm import LSTMWeights, by_direction, library_bilstm, new_outputs
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
@@ -53,7 +60,7 @@ def bilstm(x: Tensor, lengths: Tensor | None, weights: Sequence[Tensor]) -> tupl
     if x.shape[1] == 0:
         raise ValueError("x must have at least one step")
 
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.bilstm(x, lengths, weights)
     x, *weights = autocast_inputs(x, *weights)
     if lengths is None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import autocast_inputs, custom_op, register_gradient
+from fastdims.ops.dispatch import autocast_inputs, custom_op, is_exporting, register_gradient
 from fastdims.ops.linear import bmm, linear
 from fastdims.ops.masks import length_mask
 from fastdims.ops.trial import Draw
@@ -70,7 +70,7 @@ def co_attention(
     arguments.integer("text_lengths", text_lengths, "B")
     arguments.integer("video_lengths", video_lengths, "B")
     check_normalize(normalize)
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.co_attention(
             text=text, video=video, text_weight=text_weight, text_bias=text_bias, video_weight=video_weight,
             video_bias=video_bias, text_lengths=text_lengths, video_lengths=video_lengths,

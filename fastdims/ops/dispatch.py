@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from fastdims import native
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Backend = Literal["auto", "torch", "triton"]
 
 _LIBRARY = torch.library.Library("fastdims", "DEF")
@@ -43,9 +44,21 @@ def use_backend(backend: Backend) -> Iterator[None]:
         forced = previous
 
 
+def constant_when_compiled(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Traced by the compiler of torch 2.11, torch's own function says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()
+
+
 def runs_natively(tensor: Tensor) -> bool:
     """Whether the C++ kernels take work on this tensor: float32 on the CPU, with no backend forced."""
-    if torch.compiler.is_exporting():  # the exported graph must run without fastdims
+    if is_exporting():  # the exported graph must run without fastdims
         return False
     return forced == "auto" and tensor.is_cpu and tensor.dtype == torch.float32 and native.is_loaded()
 

@@ -1,6 +1,6 @@
 """The ops as textbooks write them, which is what `torch.export` and ONNX record.
 
-An op calls its form here, after checking its arguments, when `torch.compiler.is_exporting()`. These forms use
+An op calls its form here, after checking its arguments, when `is_exporting()`. These forms use
 only standard operators and never branch on a batch's sizes, so one graph serves every batch and length.
 Each takes and returns what its op does.
 """

@@ -9,7 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, register_gradient
+from fastdims.ops.dispatch import (
+    accumulator_type,
+    autocast_inputs,
+    custom_op,
+    is_exporting,
+    register_gradient,
+)
 from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
 from fastdims.ops.trial import Draw
@@ -106,7 +112,7 @@ def conditional_self_attention(
     x, condition, gate_weight, gate_bias, *weights = autocast_inputs(
         x, condition, gate_weight, gate_bias, *_flat(layers)
     )
-    if torch.compiler.is_exporting():  # a look at the sizes would limit the exported graph to them
+    if is_exporting():  # a look at the sizes would limit the exported graph to them
         return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
     widths = {
         "width": x.shape[2],

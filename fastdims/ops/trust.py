@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdims.ops import dispatch
+from fastdims.ops.dispatch import is_exporting
 from fastdims.ops.trial import Draw, Trial, compare, time_as_graph
 from fastdims.runtime.device import is_ampere_or_newer
 from fastdims.runtime.toolchain import triton_fault
@@ -60,7 +61,7 @@ class Kernel:
         """
         if _on_trial.active:
             return _on_trial.name == self.name
-        if dispatch.forced == "torch" or like.dtype not in _KERNEL_TYPES or torch.compiler.is_exporting():
+        if dispatch.forced == "torch" or like.dtype not in _KERNEL_TYPES or is_exporting():
             return False
         if dispatch.forced == "triton" or not like.is_cuda:
             return dispatch.forced == "triton"
@@ -113,6 +114,7 @@ def why_no_kernels(device: torch.device) -> str | None:
     return "FASTDIMS_KERNELS is off" if switch("FASTDIMS_KERNELS") is False else None
 
 
+@dispatch.constant_when_compiled
 def _is_chosen(name: str, device: torch.device, dtype: torch.dtype, training: bool, sizes: Sizes) -> bool:
     if why_no_kernels(device):
         return False
@@ -134,10 +136,6 @@ def _fastest(
     winner = min(verdicts, key=lambda key: (key not in _pinned, verdicts[key].milliseconds))
     _choices.update({key: key == winner for key in verdicts})
     return list(verdicts).index(winner)
-
-
-# As `torch.compiler.assume_constant_result` does, without importing the compiler.
-_is_chosen._dynamo_marked_constant = _fastest._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _sizes(widths: Mapping[str, int], counts: Mapping[str, int] | None) -> Sizes:

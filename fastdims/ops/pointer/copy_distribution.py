@@ -16,7 +16,7 @@ from torch.nn import functional as F
 
 from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
-from fastdims.ops.dispatch import accumulator_type, custom_op, register_gradient
+from fastdims.ops.dispatch import accumulator_type, custom_op, is_exporting, register_gradient
 from fastdims.ops.pointer.arguments import largest_slope
 from fastdims.ops.pointer.topk_torch import summed_attention
 from fastdims.ops.trial import Draw
@@ -50,7 +50,7 @@ def copy_distribution(
     check.integer("source_ids", source_ids, "B S")
     if not 0 < logits.shape[2] <= extended_size:
         raise ValueError(f"extended_size must be at least V={logits.shape[2]}, and V at least 1")
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.copy_distribution(
             logits=logits,
             gate_logit=gate_logit,

@@ -25,6 +25,7 @@ from fastdims.ops.dispatch import (
     accumulator_type,
     autocast_inputs,
     custom_op,
+    is_exporting,
     register_gradient,
     runs_natively,
 )
@@ -111,7 +112,7 @@ def pointer_generator_loss(
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
 
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.pointer_generator_loss(
             hidden=hidden,
             weight=weight,

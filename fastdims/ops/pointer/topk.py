@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops import plain
-from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, runs_natively
+from fastdims.ops.dispatch import accumulator_type, autocast_inputs, custom_op, is_exporting, runs_natively
 from fastdims.ops.pointer import topk_native, topk_torch
 from fastdims.ops.pointer.arguments import check_pointer_arguments, draw_pointer, pointer_widths
 from fastdims.ops.trial import Draw
@@ -60,7 +60,7 @@ def pointer_generator_topk(
     check.integer("sorted_source's order", source_order, "B S")
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}")
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return plain.pointer_generator_topk(
             hidden=hidden,
             weight=weight,
