@@ -120,7 +120,7 @@ def conditional_self_attention(
         "heads": heads,
         "layers": len(layers),
         "ragged": lengths is not None,
-        "many_rows": bool(x.shape[0] * x.shape[1] > _MOST_FUSED_ROWS),
+        "many_rows": 1 if x.shape[0] * x.shape[1] > _MOST_FUSED_ROWS else 0,  # bool() would stay a symbol
     }
     fits_on_chip = x.shape[2] // heads <= _LARGEST_KERNEL_HEAD
     if x.numel() and fits_on_chip and _KERNEL.runs(x, widths, counts={"segments": x.shape[1]}):

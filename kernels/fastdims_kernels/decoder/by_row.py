@@ -246,12 +246,12 @@ def _state_gradient(recurrent, d_gates, SIZES: tl.constexpr):
     d_hidden = zero_sums(SIZES)
     d_low, d_high = d_hidden, d_hidden
     upcoming = _load_gate_rows(recurrent, 0, SIZES)
-    for start in tl.static_range(0, 4 * SIZES.hidden, 2 * SIZES.block_source):
+    # Unrolled whole, it spills on sm_80 under Triton 3.6.
+    for start in tl.range(0, 4 * SIZES.hidden, 2 * SIZES.block_source, loop_unroll_factor=2):
         rows = start + tl.arange(0, 2 * SIZES.block_source)[:, None]
         part = tl.load(d_gates + rows, rows < 4 * SIZES.hidden, other=0.0).to(tl.float32)
         hidden_tile, low_tile, high_tile = upcoming
-        if start + 2 * SIZES.block_source < 4 * SIZES.hidden:
-            upcoming = _load_gate_rows(recurrent, start + 2 * SIZES.block_source, SIZES)
+        upcoming = _load_gate_rows(recurrent, start + 2 * SIZES.block_source, SIZES)
         d_hidden += sum_own_rows(hidden_tile.to(tl.float32) * part, SIZES)
         d_low += sum_own_rows(low_tile.to(tl.float32) * part, SIZES)
         d_high += sum_own_rows(high_tile.to(tl.float32) * part, SIZES)
