@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import launcher, load_tile, minimum, store_tile
+from fastdims_kernels.common import ALL_REGISTERS, launcher, load_tile, minimum, store_tile
 
 _BLOCKS = {"BLOCK_M": 16, "BLOCK_N": 128}  # steps and source positions
 
@@ -14,8 +14,9 @@ def forward(*, attention: Tensor, loss: Tensor, coverage: Tensor) -> None:
     """Fill `loss` and `coverage`."""
     rows, steps, source = attention.shape
     _overlap[(rows,)](
-        attention=attention, loss=loss, coverage=coverage, steps=steps, source=source, **_BLOCKS
-    )
+        attention=attention, loss=loss, coverage=coverage, steps=steps, source=source, maxnreg=ALL_REGISTERS,
+        **_BLOCKS,
+    )  # fmt: skip
 
 
 @launcher
