@@ -1,6 +1,5 @@
 """With the same weights, the model is the textbook one."""
 
-
 import pytest
 import torch
 
