@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 
+from fastdims.backbones.loading import LOADING
 from fastdims.errors import InputError
 
 if TYPE_CHECKING:
@@ -68,4 +69,5 @@ def part_class(kind: str, name: str, known: Mapping[str, str]) -> Any:
     """Imports the class that `known` lists under `name`."""
     if name not in known:
         raise InputError(f"the {kind} must be one of {', '.join(known)}, not {name!r}")
-    return resolve_name(known[name]) if known[name] else None
+    with LOADING:  # two threads that enter one package by different modules can deadlock Python's imports
+        return resolve_name(known[name]) if known[name] else None

@@ -8,6 +8,10 @@ from typing import Any, Self, TypeVar, overload
 
 import torch
 
+# Loaded now, though used later: threads that first enter a package by different modules break its import.
+import fastdims.copy_head
+import fastdims.nn
+import fastdims.video  # noqa: F401
 from fastdims.covers import CHOOSERS
 from fastdims.covers.chooser import CoverChooser
 from fastdims.covers.shortlist import Shortlist
