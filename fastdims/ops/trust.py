@@ -127,6 +127,7 @@ def _is_chosen(name: str, device: torch.device, dtype: torch.dtype, training: bo
     return _choices[key]
 
 
+@dispatch.constant_when_compiled
 def _fastest(
     names: tuple[str, ...], device: torch.device, dtype: torch.dtype, training: bool, sizes: Sizes
 ) -> int:

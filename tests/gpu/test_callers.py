@@ -11,7 +11,7 @@ from fastdims.ops import trust
 from fastdims.settings import SearchSettings
 from fastdims.training import selfcheck
 from tests.citizenship.cases import TRAINABLE, inputs_for, module_for
-from tests.tiny import VARIANTS
+from tests.tiny import VARIANTS, mixed_batch, twins
 
 pytestmark = pytest.mark.cuda
 
@@ -51,3 +51,10 @@ def test_doctor_shows_every_check_and_fails_with_one(device, launches, monkeypat
     }
     assert all(("FAILED" in line) == line.startswith("co-attention") for line in lines)
     assert exit_.value.exit_code == 1
+
+
+def test_a_compiled_model_chooses_between_the_decoders_designs(device, checks):
+    torch.compiler.reset()
+    model, _ = twins("no-video", device)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(mixed_batch(device))
+    assert {"decoder kernel by row", "decoder kernel by step"} <= set(checks)
