@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench.baseline import search
 from bench.baseline.strong import StrongDIMS
-from bench.baseline.training import TextbookStep
+from bench.baseline.training import BaselineStep
 from bench.workloads import of_preset, optimizer_of
 from fastdims import DIMS
 from fastdims.model.predictor import Predictor
@@ -72,7 +72,7 @@ def table(vocabulary: int = 1000) -> dict[str, dict[str, int]]:
     step = TrainingStep(DIMS(config), settings, dtype=torch.bfloat16)
     step.model.embedding.sparse = False  # as on a GPU
     model, baseline = step.model, StrongDIMS(config)
-    baseline_step = TextbookStep(baseline, settings)
+    baseline_step = BaselineStep(baseline, settings)
     halves = batch._replace(frames=batch.frames.bfloat16())
 
     def search_step(run: Callable[[SearchSettings], Any]) -> int:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench import floors
-from bench.baseline.training import TextbookStep
+from bench.baseline.training import BaselineStep
 from bench.measure import Work, graphed
 from bench.scaling import FEATURE_FILES, write_manifest
 from bench.workloads import CONTENDERS, filled, twins
@@ -39,7 +39,7 @@ def test_epoch(workload, contender, measure, device, dtype, tiny, tmp_path):
     else:
         static = data.batch(batches[0])
         static = static._replace(frames=static.frames.float())
-        eager = TextbookStep(
+        eager = BaselineStep(
             baseline.compile_parts(static) if contender == "compiled" else baseline, optimizer, dtype
         )
         run = graphed(lambda: eager(static)) if contender == "compiled" else lambda: eager(static)

@@ -7,7 +7,7 @@ import torch
 
 from bench import floors
 from bench.baseline import search
-from bench.baseline.training import TextbookStep
+from bench.baseline.training import BaselineStep
 from bench.measure import graphed
 from bench.workloads import CONTENDERS, WORKLOADS, of_preset, optimizer_of, twins
 from fastdims.model.predictor import Predictor
@@ -33,7 +33,7 @@ def test_training_step(workload, contender, measure, device, dtype):
         step = TrainingStep(model, optimizer_of(workload), device, dtype)
     else:
         baseline = baseline.compile_parts(batch) if contender == "compiled" else baseline
-        step = TextbookStep(baseline, optimizer_of(workload), dtype)
+        step = BaselineStep(baseline, optimizer_of(workload), dtype)
     job = graphed(lambda: step(batch)) if contender == "compiled" else lambda: step(batch)
     measure(job, floors.training_step(batch, workload.config, dtype))
 

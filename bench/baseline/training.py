@@ -25,7 +25,7 @@ def make_optimizer(weights: list[Tensor], settings: OptimizerSettings) -> torch.
     return torch.optim.Adagrad(weights, **options, foreach=True)
 
 
-class TextbookStep:
+class BaselineStep:
     def __init__(
         self, model: TextbookDIMS, settings: OptimizerSettings, dtype: torch.dtype = torch.float32
     ) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 TOLERANCE = {torch.bfloat16: 0.05, torch.float16: 0.02, torch.float32: 0.02}
-"""Of a result's norm. Rounding gives up to a third of this, with TF32 in cuDNN; a broken kernel about 1."""
+"""Of a result's norm. float32 leaves room for cuDNN's TF32. A broken kernel differs by about 1."""
 
 _FEW_NUMBERS = 16
 

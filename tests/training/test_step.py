@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.baseline.training import TextbookStep, make_optimizer
+from bench.baseline.training import BaselineStep, make_optimizer
 from fastdims.settings import OptimizerSettings
 from fastdims.training.optimizer import FlatOptimizer
 from fastdims.training.step import TrainingStep
@@ -53,7 +53,7 @@ def test_300_steps_follow_the_baselines_loss_curve(variant, optimizer, device):
     model, textbook = twins(variant, device)
     ours, oracle = (
         TrainingStep(model, OPTIMIZERS[optimizer], device),
-        TextbookStep(textbook, OPTIMIZERS[optimizer]),
+        BaselineStep(textbook, OPTIMIZERS[optimizer]),
     )
     batches = [mixed_batch(device, seed % 100, rows=4) for seed in range(300)]
     curve = torch.stack([ours(batch) for batch in batches]).view(6, 50).mean(1)
