@@ -133,4 +133,4 @@ class Vocabulary:
 def _pad(flat: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
     column = np.arange(width)
     offsets = (lengths.cumsum() - lengths)[:, None] + column
-    return np.append(flat, -1)[np.where(column < lengths[:, None], offsets, -1)]
+    return np.concatenate([flat, [-1]])[np.where(column < lengths[:, None], offsets, -1)]
