@@ -18,7 +18,7 @@ from fastdims.concepts.features import middle_frames
 from fastdims.concepts.presence import SHORT_LIST, PresenceTest, Threshold
 from fastdims.covers.quality import scaled_size
 from fastdims.io.images import open_image, read_image
-from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
+from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER
 from fastdims.video import probe
 
 ROWS = 150
@@ -199,7 +199,7 @@ def report(corpus: Corpus) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=[DEFAULT_IMAGE_TEXT_MODEL])
+    parser.add_argument("models", nargs="*", default=[DEFAULT_CONCEPT_ENCODER])
     parser.add_argument(
         "--data", type=Path, required=True, help="holds youcook2, news_pictures, tvsum and videos"
     )

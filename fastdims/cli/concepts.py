@@ -11,12 +11,8 @@ from fastdims.cli.report import print_report, table, with_interval
 from fastdims.cli.summarize import deliver, print_result
 from fastdims.errors import InputError
 from fastdims.runtime.progress import log
-from fastdims.settings import (
-    DEFAULT_IMAGE_TEXT_MODEL,
-    DEFAULT_SUMMARIZER,
-    ConceptConfig,
-    ConceptSummarySettings,
-)
+from fastdims.settings import DEFAULT_SUMMARIZER, ConceptConfig, ConceptSummarySettings
+from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER
 
 if TYPE_CHECKING:
     from fastdims.concepts import ConceptModel, ConceptSummarizer
@@ -31,7 +27,7 @@ Data = Annotated[Path, Argument(help="YouCook2's annotation file, or JSON Lines 
 Videos = Annotated[Path | None, Option(help="A folder of videos and transcripts named after their ids.")]
 Subset = Annotated[str, Option(help="Which rows to take, of those that name a subset.")]
 Encoder = Annotated[
-    str | None, Option("--image-text-model", help=f"The default is {DEFAULT_IMAGE_TEXT_MODEL}.")
+    str | None, Option("--image-text-model", help=f"The default is {DEFAULT_CONCEPT_ENCODER}.")
 ]
 Summarizer = Annotated[
     str | None, Option(help=f"The default is the model's own, or else {DEFAULT_SUMMARIZER}.")
@@ -184,7 +180,7 @@ def summarize(
         if own_concepts:
             loaded.set_concepts(own_concepts)
     else:
-        loaded = concepts.ConceptModel.untrained(own_concepts, encoder or DEFAULT_IMAGE_TEXT_MODEL, device)
+        loaded = concepts.ConceptModel.untrained(own_concepts, encoder or DEFAULT_CONCEPT_ENCODER, device)
     pipeline = _pipeline(loaded, model, summarizer, settings)
     if incremental:
         for result in pipeline.stream(video, cues, times, covers):

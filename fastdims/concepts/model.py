@@ -16,8 +16,7 @@ from fastdims.concepts.pooling import Matcher, Sizes, mean_of_frames, pretrained
 from fastdims.concepts.presence import PresenceTest
 from fastdims.errors import InputError
 from fastdims.io.files import reading
-from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL
-from fastdims.settings.concepts import FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
+from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER, FRAMES_PER_SEGMENT, PLAIN, ConceptConfig
 from fastdims.store.hub import at_revision
 from fastdims.store.models import StoredModel, write_model
 from fastdims.store.saving import saving_model
@@ -79,7 +78,7 @@ class ConceptModel:
     def untrained(
         cls,
         concepts: Sequence[str],
-        encoder: str = DEFAULT_IMAGE_TEXT_MODEL,
+        encoder: str = DEFAULT_CONCEPT_ENCODER,
         device: torch.device | str | None = None,
     ) -> Self:
         """Matches the user's own concepts with a pretrained model as it comes.

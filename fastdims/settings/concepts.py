@@ -5,8 +5,10 @@ from typing import Annotated, Any, Literal, Self
 
 from fastdims.errors import InputError
 from fastdims.settings.base import Count, Dropout, NotNegative, Positive, Range, Section
-from fastdims.settings.pretrained import DEFAULT_IMAGE_TEXT_MODEL, Decoding
+from fastdims.settings.pretrained import Decoding
 
+DEFAULT_CONCEPT_ENCODER = "google/siglip-base-patch16-224"
+"""The model whose scores the thresholds of `concepts.presence` were chosen on."""
 FRAMES_PER_SEGMENT = 3
 PLAIN: dict[str, Any] = {"views": False, "discount": 0.0}
 """Frames and cosines as they come: in the paper, and with no training."""
@@ -23,7 +25,7 @@ class ConceptConfig(Section):
 
     table = "concepts"
 
-    encoder: str = DEFAULT_IMAGE_TEXT_MODEL
+    encoder: str = DEFAULT_CONCEPT_ENCODER
     views: bool = True
     """Mirror a segment's first frame and crop its last. As they come, the three are nearly one picture."""
     pooling: Literal["pretrained", "learned", "resampler"] = "resampler"

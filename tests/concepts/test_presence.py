@@ -12,7 +12,7 @@ from fastdims.backbones.image_text import ImageTextModel
 from fastdims.concepts import ConceptModel, evaluate_concepts, train
 from fastdims.concepts.features import middle_frames
 from fastdims.concepts.presence import BACKGROUND, LOGIT_THRESHOLD
-from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, ConceptConfig
+from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER, ConceptConfig
 from tests.concepts.corpus import SENTENCES, shot
 from tests.pretrained.tiny import as_frames
 
@@ -109,7 +109,7 @@ def test_with_every_concept_excluded_a_segment_has_none(model):
     assert model.nearest(model.embed_segments(SEGMENTS, 4), top=2, excluded=CONCEPTS) == [[]] * 4
 
 
-@pytest.mark.parametrize("encoder", [DEFAULT_IMAGE_TEXT_MODEL, ConceptConfig.paper().encoder])
+@pytest.mark.parametrize("encoder", [DEFAULT_CONCEPT_ENCODER, ConceptConfig.paper().encoder])
 def test_real_models_see_a_flower_and_no_train(real_data, encoder):
     unrelated = ["a train derails", "a crowd cheers", "a rocket lifts off"]
     model = ConceptModel.untrained(unrelated, encoder)
