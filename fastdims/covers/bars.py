@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fastdims.covers.cropping import Box
 from fastdims.video import DecodedFrame
 from fastdims.video.convert import to_rgb
 
@@ -21,15 +22,6 @@ _MIN_SPAN = 0.28  # of the frame; 9:16 within 16:9 spans 0.32
 _MIN_BOXED_SPAN = 0.55  # with bars on all four sides
 _MAX_LONE_BAR = 0.05  # a wider bar has a partner opposite
 _USUALLY = 0.75  # a title or an advertisement may fill the frame
-
-
-class Box(NamedTuple):
-    """A part of a picture, as Pillow's `crop` takes it."""
-
-    left: int
-    top: int
-    right: int
-    bottom: int
 
 
 class _Lit(NamedTuple):

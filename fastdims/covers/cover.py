@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fastdims.covers.cropping import Aspect, crop_boxes
 from fastdims.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class Cover:
         seconds: The frame's time. None for an image.
         score: Higher is better. None where no model chose this frame.
         path: Where `Result.save` wrote it.
+        crops: Where `Result.save` wrote its crops, by aspect: `{"9:16": path}`.
         decoded: The frame, from `Frames.kept`, which spares decoding it again. It is let go once it is used.
 
     Example:
@@ -33,6 +35,7 @@ class Cover:
     seconds: float | None
     score: float | None
     path: Path | None = None
+    crops: dict[str, Path] = field(default_factory=dict, kw_only=True)
     decoded: "DecodedFrame | None" = field(default=None, repr=False, compare=False, kw_only=True)
 
     def image(self) -> "Image":
@@ -47,6 +50,21 @@ class Cover:
         if not self.source:
             raise InputError("a cover that was chosen among precomputed features has no picture")
         return cover_images([self])[0]
+
+    def crop(self, aspect: str | Aspect) -> "Image":
+        """Crop the cover's picture around its subject.
+
+        Args:
+            aspect: The width and the height of the shape, such as `"9:16"`.
+
+        Returns:
+            The largest crop of that shape, at full resolution.
+
+        Example:
+            >>> result.covers[0].crop("9:16").save("story.jpg")
+        """
+        aspect, image = Aspect.parse(aspect), self.image()
+        return image.crop(crop_boxes(image, [aspect])[aspect])
 
 
 def cover_images(covers: list[Cover]) -> list["Image"]:

@@ -34,6 +34,6 @@ class Shortlist:
         else:
             chosen = [] if scores is None else scores.argsort(descending=True, stable=True)[:count].tolist()
         return [
-            replace(self.frames[index], score=None if scores is None else scores[index].item())
+            replace(self.frames[index], score=None if scores is None else scores[index].item(), crops={})
             for index in chosen
         ]
