@@ -6,7 +6,7 @@ from typing import Annotated
 from fastdims.errors import InputError
 from fastdims.settings.base import Range, Section
 
-DEFAULT_IMAGE_TEXT_MODEL = "google/siglip-base-patch16-224"
+DEFAULT_IMAGE_TEXT_MODEL = "google/siglip2-base-patch16-224"
 DEFAULT_SUMMARIZER = "facebook/bart-large-cnn"
 
 
