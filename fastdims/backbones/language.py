@@ -23,9 +23,11 @@ was learned anew for another language often has the same size, but not the ids."
 _FOREIGN_ODDS = 200
 _UNREADABLE_SHARE = 0.2
 _ADVICE = (
-    "name models that can (such as --summarizer csebuetnlp/mT5_multilingual_XLSum and --image-text-model "
-    "google/siglip2-base-patch16-224), or train a model for the language with `fastdims train`"
+    "use the default models, which read many languages, or name others with --summarizer and "
+    "--image-text-model, or train a model for the language with `fastdims train`"
 )
+# The identifier takes some standard Chinese and Arabic for these varieties of them.
+_STANDARD_LANGUAGE = {"wuu": "zh", "yue": "zh", "ary": "ar", "arz": "ar"}
 
 
 @dataclass
@@ -62,6 +64,11 @@ class Reader:
 
 def foreign_language(text: str) -> str | None:
     """The ISO 639 code of a text that is clearly not English."""
+    language = _clearly_foreign(text)
+    return language and _STANDARD_LANGUAGE.get(language, language)
+
+
+def _clearly_foreign(text: str) -> str | None:
     letters = [character for character in text if character.isalpha()]
     other_scripts = "".join(letter for letter in letters if letter > "\u036f")
     if len(other_scripts) > _UNREADABLE_SHARE * len(letters):  # English beside it would hide it

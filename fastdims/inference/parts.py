@@ -33,6 +33,8 @@ class Options:
     """Changes to what the DIMS model reads, such as {"frames.count": 20}."""
     model_writes: bool = True
     """False where the DIMS model only chooses covers, which spares it the search."""
+    headline: bool = False
+    """Whether the writer gives one line in place of a summary."""
 
     @cached_property
     def trained(self) -> "TrainedModel":

@@ -12,10 +12,16 @@ from fastdims.settings.dims import (
     TextSettings,
     TrainingSettings,
 )
-from fastdims.settings.pretrained import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SUMMARIZER, Decoding
+from fastdims.settings.pretrained import (
+    DEFAULT_HEADLINE_MODEL,
+    DEFAULT_IMAGE_TEXT_MODEL,
+    DEFAULT_SUMMARIZER,
+    Decoding,
+)
 
 __all__ = [
     "ADDED",
+    "DEFAULT_HEADLINE_MODEL",
     "DEFAULT_IMAGE_TEXT_MODEL",
     "DEFAULT_SUMMARIZER",
     "PRECOMPUTED",

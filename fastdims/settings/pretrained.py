@@ -7,6 +7,7 @@ from fastdims.errors import InputError
 from fastdims.settings.base import Range, Section
 
 DEFAULT_IMAGE_TEXT_MODEL = "google/siglip2-base-patch16-224"
+DEFAULT_HEADLINE_MODEL = "ibm-granite/granite-4.0-350m"
 DEFAULT_SUMMARIZER = "facebook/bart-large-cnn"
 
 

@@ -36,13 +36,10 @@ from fastdims.text.sentences import split_sentences
 from fastdims.text.words import clean
 from fastdims.writers import bart_attention
 from fastdims.writers.decoding import gather_own_settings, generation_options, task_settings
-from fastdims.writers.writer import Draft, Writer, refuse_other_settings
+from fastdims.writers.writer import Draft, Writer, check_length, refuse_other_settings, text_name, window_on
 
 SPAN = 4
 """The decoder attends to about this many times the encoder's length at most, which bounds its memory."""
-
-MAX_CHARACTERS = 1_000_000
-"""Some 18 hours of speech."""
 
 ALREADY_SHORT = 40
 """In tokens. Asked to shorten less than this, the models invent."""
@@ -88,7 +85,7 @@ class TextSummarizer(Writer):
     ) -> None:
         self.name, self.device, self.decoding = name, pick_device(device), decoding or Decoding()
         self.dtype = dtype or fastest_dtype(self.device)
-        self.window = 64 if self.device.type == "cuda" else 8
+        self.window = window_on(self.device)
         with loading(name, "a summariser") as transformers:
             config = load_part(transformers.AutoConfig, name)
             if not config.is_encoder_decoder:
@@ -126,7 +123,7 @@ class TextSummarizer(Writer):
         return model.to(self.device).eval()
 
     def check(self, story: Story) -> None:
-        self.checked(story.text, "the article" if story.row.content else "the transcript")
+        self.checked(story.text, text_name(story))
 
     def write(self, stories: Sequence[Story]) -> list[Draft]:
         texts, prompts = [clean(story.text) for story in stories], [story.seen for story in stories]
@@ -146,8 +143,7 @@ class TextSummarizer(Writer):
 
     def checked(self, text: str, what: str = "the text") -> str:
         """The text without invisible characters. An InputError, if the model cannot read it, names `what`."""
-        if len(text) > MAX_CHARACTERS:
-            raise InputError(f"{what} is longer than the limit of {MAX_CHARACTERS:,} characters")
+        check_length(text, what)
         self.reader.check(text := clean(text), what)
         return text
 

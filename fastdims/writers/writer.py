@@ -4,9 +4,14 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from fastdims.errors import InputError
 from fastdims.inference.parts import Part
 from fastdims.inference.story import Story
+
+MAX_CHARACTERS = 1_000_000
+"""The longest text that a pretrained model is given: some 18 hours of speech."""
 
 
 class Draft(NamedTuple):
@@ -47,3 +52,19 @@ def refuse_other_settings(search: Mapping[str, Any], known: Collection[str], wri
     """Raises InputError for a setting that would otherwise be ignored."""
     if others := [name for name in search if name not in known]:
         raise InputError(f"{others[0]} is not a setting of the {writer} writer, which has {', '.join(known)}")
+
+
+def text_name(story: Story) -> str:
+    """What a message calls the story's text."""
+    return "the article" if story.row.content else "the transcript"
+
+
+def check_length(text: str, what: str) -> None:
+    """Raises InputError, which names `what`, for a text of over `MAX_CHARACTERS`."""
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"{what} is longer than the limit of {MAX_CHARACTERS:,} characters")
+
+
+def window_on(device: torch.device) -> int:
+    """How many stories a pretrained model takes at once."""
+    return 64 if device.type == "cuda" else 8

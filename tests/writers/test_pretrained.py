@@ -9,11 +9,11 @@ from fastdims.settings import Decoding
 from fastdims.text.passages import passages
 from fastdims.writers.bart_attention import shared_by_beams
 from fastdims.writers.pretrained import (
-    MAX_CHARACTERS,
     SPAN,
     TextSummarizer,
     _without_unfinished_sentence,
 )
+from fastdims.writers.writer import MAX_CHARACTERS
 from tests.pretrained.tiny import BART_CONTEXT, IDS, prose
 
 
