@@ -101,7 +101,7 @@ def probe(path: File, *, stream: int | None = None) -> VideoInfo:
         duration, codec = index.timeline.duration, index.packets.codec
         return VideoInfo(len(index.order), duration, height, width, codec, notes=index.notes)
 
-    return _with_index(path, stream, describe)
+    return with_index(path, stream, describe)
 
 
 def read_frames(
@@ -169,12 +169,12 @@ def read_request(path: File, indices: Choice, request: Request) -> Frames:
         seconds = index.timeline.seconds[chosen].tolist()
         return Frames(data, chosen, seconds, previews[0] if previews else None, index.notes, kept)
 
-    return _with_index(path, request.stream, read)
+    return with_index(path, request.stream, read)
 
 
 def timeline_of(path: File) -> Timeline:
     """When each of a video's frames is shown."""
-    return _with_index(path, None, lambda index: index.timeline)
+    return with_index(path, None, lambda index: index.timeline)
 
 
 def read_decoded(path: File, indices: Choice) -> list[DecodedFrame]:
@@ -185,10 +185,10 @@ def read_decoded(path: File, indices: Choice) -> list[DecodedFrame]:
         decode_frames(index, set(chosen), found.__setitem__, threads=default_threads(index))
         return [found[frame_index] for frame_index in chosen]
 
-    return _with_index(path, None, read)
+    return with_index(path, None, read)
 
 
-def _with_index(path: File, stream: int | None, work: Callable[[FrameIndex], T]) -> T:
+def with_index(path: File, stream: int | None, work: Callable[[FrameIndex], T]) -> T:
     """Does the work again with a verified index if the first proves wrong. Errors name the file."""
     source = Source.of(Path(path), stream)
     try:

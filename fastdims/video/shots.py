@@ -1,19 +1,87 @@
-"""Splits a video into its shots."""
+"""Splits a video into its shots, decoding little of it.
+
+Keyframes are compared first. The stretches between them in which something changed are decoded as far as
+a bound on the work allows, and in the others the index says where the cuts are.
+"""
 
 import math
 from bisect import bisect
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-_SAMPLES_PER_SECOND = 8
-_SPANS = (1, _SAMPLES_PER_SECOND)  # samples apart: cuts first, then dissolves
-_THUMBNAIL = (18, 32)
-_BATCH = 2048  # samples
-_NOTICEABLE = 8  # a mean difference of pixels, out of 255
+from fastdims.errors import InputError
+from fastdims.video.cut_hints import cut_hints
+from fastdims.video.index import FrameIndex
+from fastdims.video.reader import with_index
+from fastdims.video.thumbnails import (
+    NOTICEABLE,
+    SAMPLES_PER_SECOND,
+    color_difference,
+    difference,
+    read_thumbnails,
+    seen_cuts,
+)
+
+FREE_PIXELS = 5e8  # about a second of one core
+DECODED_SHARE = 0.04
 _SHORTEST, _LONGEST = 1.0, 30.0  # seconds
+_CLEAR_SPIKE = 1.5
+_OTHER_COLORS = 16  # a `color_difference` that motion within a shot seldom gives
+
+
+@dataclass(frozen=True)
+class Shot:
+    """What a video shows between two cuts.
+
+    Args:
+        start: In seconds.
+        end: The next shot's start, or the video's duration.
+        frames: Its frame indices.
+        cheap: Its keyframes, about one a second at most, or else the one frame that costs least to decode.
+        thumbnails: uint8 [3, 18, 32] for those of `cheap` that the scan decoded, by frame index.
+
+    Example:
+        >>> read_frames("news.mp4", [shot.cheap[0] for shot in scan_shots("news.mp4")])
+    """
+
+    start: float
+    end: float
+    frames: range
+    cheap: list[int]
+    thumbnails: dict[int, np.ndarray] = field(repr=False, compare=False)
+
+
+def scan_shots(video: Path | str, *, max_pixels: float | None = None) -> list[Shot]:
+    """Split a video at its cuts and dissolves, with a bound on the work.
+
+    Args:
+        video: A local video file.
+        max_pixels: The most pixels to decode. By default 500 million, and 4% of the video's.
+
+    Returns:
+        Shots of a second or more, which together cover the video.
+
+    Raises:
+        InputError: If the file is not a video that can be read.
+
+    Example:
+        >>> [(shot.start, shot.cheap) for shot in scan_shots("news.mp4", max_pixels=1e8)]
+        [(0.0, [0]), (4.2, [105, 355]), ...]
+    """
+    if max_pixels is not None and not max_pixels >= 0:
+        raise InputError(f"max_pixels must be at least 0, not {max_pixels}")
+
+    def scan(index: FrameIndex) -> list[Shot]:
+        pixels = index.packets.pixels or math.prod(index.size)
+        default = FREE_PIXELS + DECODED_SHARE * len(index.order) * pixels
+        return _Scan(index, max_frames=(default if max_pixels is None else max_pixels) / pixels).shots()
+
+    return with_index(video, None, scan)
 
 
 def detect_shots(video: Path | str) -> list[tuple[float, float]]:
@@ -29,43 +97,91 @@ def detect_shots(video: Path | str) -> list[tuple[float, float]]:
         >>> detect_shots("cooking.mp4")
         [(0.0, 4.2), (4.2, 19.0), ...]
     """
-    from fastdims.video.reader import timeline_of
-
-    timeline = timeline_of(video)
-    samples = np.unique(timeline.showing(np.arange(0, timeline.duration, 1 / _SAMPLES_PER_SECOND)))
-    cuts = [0.0, timeline.duration]
-    for span, changes in _changes(video, samples).items():
-        for sample in _sudden(changes, span):
-            seconds = float(timeline.seconds[samples[sample]])
-            after = bisect(cuts, seconds)
-            if cuts[after - 1] + _SHORTEST <= seconds <= cuts[after] - _SHORTEST:
-                cuts.insert(after, seconds)
     segments: list[tuple[float, float]] = []
-    for start, end in pairwise(cuts):
-        segments += pairwise(np.linspace(start, end, math.ceil((end - start) / _LONGEST) + 1).tolist())
+    for shot in scan_shots(video):
+        parts = max(math.ceil((shot.end - shot.start) / _LONGEST), 1)
+        segments += pairwise(np.linspace(shot.start, shot.end, parts + 1).tolist())
     return segments
 
 
-def _changes(video: Path | str, samples: np.ndarray) -> dict[int, np.ndarray]:
-    """For each span, how much each sample differs from the one that much later. Few pictures are held."""
-    from fastdims.video import read_frames
+class _Stretch(NamedTuple):
+    """The frames from one keyframe to a later one, or to the last frame, in which something changed."""
 
-    parts: dict[int, list[np.ndarray]] = {span: [] for span in _SPANS}
-    earlier = np.empty((0, 3 * math.prod(_THUMBNAIL)), np.int16)
-    for start in range(0, len(samples), _BATCH):
-        new = read_frames(video, samples[start : start + _BATCH], size=_THUMBNAIL).data.flatten(1).numpy()
-        for span in _SPANS:
-            pictures = np.concatenate([earlier[-span:], new])
-            parts[span].append(np.abs(pictures[span:] - pictures[:-span]).mean(1))
-        earlier = np.concatenate([earlier, new])[-max(_SPANS) :]
-    return {span: np.concatenate(changes) for span, changes in parts.items()}
+    first: int
+    last: int
+    guesses: list[int]  # the cuts to take if it is not decoded
+    doubt: float  # how much decoding it is likely to add
 
 
-def _sudden(changes: np.ndarray, span: int) -> Iterator[int]:
-    """The samples at which a change is far greater than those around it. Fast motion raises them all."""
-    for sample in np.flatnonzero(changes > _NOTICEABLE):
-        others = sample + span * np.array([-3, -2, -1, 1, 2, 3])
-        around = changes[others[(others >= 0) & (others < len(changes))]]
-        is_peak = changes[sample] == changes[max(sample - span, 0) : sample + span + 1].max()
-        if is_peak and len(around) and changes[sample] > _NOTICEABLE + 2 * np.median(around):
-            yield int(sample) + (span + 1) // 2
+class _Scan:
+    def __init__(self, index: FrameIndex, max_frames: float) -> None:
+        self.index, self.timeline, self.hints = index, index.timeline, cut_hints(index)
+        keyframes = np.flatnonzero(self.hints.keyframes)
+        _, first_of_second = np.unique(self.timeline.seconds[keyframes] // 1, return_index=True)
+        self.keyframes = np.union1d(keyframes[first_of_second], np.flatnonzero(self.hints.early))
+        count = int(min(len(self.keyframes), max_frames))
+        compared = self.keyframes[np.linspace(0, len(self.keyframes) - 1, count).round().astype(int)]
+        self.thumbnails = read_thumbnails(index, compared)
+        self.frames_left = max_frames - count
+
+    def shots(self) -> list[Shot]:
+        bounds = sorted({0, *self.thumbnails, len(self.timeline) - 1})
+        stretches = filter(None, (self._stretch(first, last) for first, last in pairwise(bounds)))
+        decoded, guesses = [], []
+        for stretch in sorted(stretches, key=lambda stretch: -stretch.doubt):
+            if (cost := self._cost(stretch)) <= self.frames_left:
+                self.frames_left -= cost
+                decoded.append(stretch)
+            else:
+                guesses += stretch.guesses
+        seconds, starts = np.r_[self.timeline.seconds, self.timeline.duration], [0, len(self.timeline)]
+        for cut in [*self._seen_cuts(sorted(decoded)), *guesses]:
+            after = bisect(starts, cut)
+            if seconds[starts[after - 1]] + _SHORTEST <= seconds[cut] <= seconds[starts[after]] - _SHORTEST:
+                starts.insert(after, cut)
+        return [self._shot(range(first, stop), seconds) for first, stop in pairwise(starts)]
+
+    def _stretch(self, first: int, last: int) -> _Stretch | None:
+        frames = np.arange(first + 1, last + 1)
+        early, spikes = frames[self.hints.early[frames]], self.hints.spikes[frames]
+        guesses = [*early.tolist(), *frames[spikes >= _CLEAR_SPIKE].tolist()]
+        if first not in self.thumbnails or last not in self.thumbnails:
+            return _Stretch(first, last, guesses, doubt=NOTICEABLE)
+        ends = self.thumbnails[first], self.thumbnails[last]
+        if difference(*ends) <= NOTICEABLE:  # it takes two cuts to come back to the same picture
+            return _Stretch(first, last, guesses, doubt=0) if len(guesses) > 1 else None
+        if guesses:
+            return _Stretch(first, last, guesses, doubt=0)
+        colors = color_difference(*ends)
+        likeliest = int(frames[spikes.argmax()]) if spikes.any() else last
+        return _Stretch(first, last, [likeliest] if colors > _OTHER_COLORS else [], doubt=colors)
+
+    def _samples(self, first: int, last: int) -> np.ndarray:
+        seconds = self.timeline.seconds
+        times = np.arange(seconds[first], seconds[last], 1 / SAMPLES_PER_SECOND)
+        return np.union1d(self.timeline.showing(times), [last])
+
+    def _cost(self, stretch: _Stretch) -> int:
+        """In frames decoded: from each keyframe as far as the furthest sample that needs it."""
+        samples = self._samples(stretch.first, stretch.last)
+        run_starts = np.flatnonzero(np.diff(self.index.start_of[samples], prepend=-1))
+        return int(np.maximum.reduceat(self.timeline.costs[samples], run_starts).sum())
+
+    def _seen_cuts(self, stretches: list[_Stretch]) -> Iterator[int]:
+        """Stretches that touch are judged as one, since a dissolve may lie across a keyframe."""
+        joined: list[tuple[int, int]] = []
+        for stretch in stretches:
+            touches = bool(joined) and joined[-1][1] == stretch.first
+            joined.append((joined.pop()[0] if touches else stretch.first, stretch.last))
+        for first, last in joined:
+            thumbnails = read_thumbnails(self.index, self._samples(first, last))
+            frames = sorted(thumbnails)
+            if frames:
+                yield from (frames[n] for n in seen_cuts(np.stack([thumbnails[frame] for frame in frames])))
+
+    def _shot(self, frames: range, seconds: np.ndarray) -> Shot:
+        first, stop = np.searchsorted(self.keyframes, [frames.start, frames.stop])
+        cheap = self.keyframes[first:stop].tolist()
+        cheap = cheap or [frames[self.timeline.costs[frames.start : frames.stop].argmin()]]
+        thumbnails = {frame: self.thumbnails[frame] for frame in cheap if frame in self.thumbnails}
+        return Shot(float(seconds[frames.start]), float(seconds[frames.stop]), frames, cheap, thumbnails)
