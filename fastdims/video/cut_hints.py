@@ -1,5 +1,6 @@
 """Where a video's index says that it may have cuts. Nothing is decoded."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,8 +8,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fastdims.video.index import FrameIndex
 
-_NEIGHBORHOOD = 0.75  # seconds; enough to hold the large packets of an encoder's regular pattern
-_MIN_KEYFRAME_SHARE = 0.25  # of a keyframe's size; a smaller packet cannot hold a new picture
+# Chosen on the edit that bench/video/shots.py makes with seed 0.
+_REACH = 1.0  # seconds; enough to hold the large packets of an encoder's regular pattern
+_STEP_WEIGHT = 0.25
+_CLEAR_SCORE = 0.25
 
 
 class CutHints(NamedTuple):
@@ -16,7 +19,8 @@ class CutHints(NamedTuple):
 
     keyframes: np.ndarray  # bool: it is decoded by itself
     early: np.ndarray  # bool: a keyframe that was not yet due, as encoders put at cuts
-    spikes: np.ndarray  # its packet's size over the largest nearby; 0 if it is too small for a cut
+    scores: np.ndarray  # how much the packets' sizes there look like a cut's
+    likely: np.ndarray  # bool: early, or with a clear score that is the best within reach
 
 
 def cut_hints(index: FrameIndex) -> CutHints:
@@ -25,7 +29,18 @@ def cut_hints(index: FrameIndex) -> CutHints:
     keyframes[0] = True
     early = np.zeros_like(keyframes)
     early[_early(np.flatnonzero(keyframes), len(keyframes))] = True
-    return CutHints(keyframes, early, _spikes(index, keyframes))
+
+    log_sizes = np.log(index.packets.sizes[index.order], dtype=np.float32)
+    reach = math.ceil(_REACH * len(keyframes) / max(index.timeline.duration, _REACH))
+    if keyframes.mean() > 0.5:  # nothing is predicted, so a size follows its picture's detail alone
+        scores = abs(np.diff(log_sizes, prepend=log_sizes[0]))
+    else:
+        scores = np.zeros_like(log_sizes)
+        scores[~keyframes] = _scores(log_sizes[~keyframes], reach)
+    best_nearby = sliding_window_view(np.pad(scores, reach), 2 * reach + 1).max(axis=1)
+    return CutHints(
+        keyframes, early, scores, likely=early | ((scores > _CLEAR_SCORE) & (scores == best_nearby))
+    )
 
 
 def _early(keyframes: np.ndarray, count: int) -> np.ndarray:
@@ -39,13 +54,9 @@ def _early(keyframes: np.ndarray, count: int) -> np.ndarray:
     return later[~(is_due | repeats | on_grid)]
 
 
-def _spikes(index: FrameIndex, keyframes: np.ndarray) -> np.ndarray:
-    sizes = index.packets.sizes[index.order].astype(np.float32)
-    predicted = np.where(keyframes, 0, sizes)
-    reach = max(round(_NEIGHBORHOOD * len(sizes) / index.timeline.duration), 1)
-    largest = sliding_window_view(np.pad(predicted, reach), reach).max(axis=1)
-    nearby = np.maximum(largest[: len(sizes)], largest[reach + 1 :])
-    latest = np.cumsum(keyframes) - 1
-    keyframe_sizes = sizes[keyframes]
-    smaller = np.minimum(keyframe_sizes, np.r_[keyframe_sizes[1:], np.inf])[latest]
-    return np.where(predicted >= _MIN_KEYFRAME_SHARE * smaller, predicted / np.maximum(nearby, 1), 0)
+def _scores(log_sizes: np.ndarray, reach: int) -> np.ndarray:
+    """How far each packet stands above all near it, and how far their usual size steps up or down there."""
+    windows = sliding_window_view(np.pad(log_sizes, reach, mode="reflect"), reach)
+    before, after = windows[: len(log_sizes)], windows[reach + 1 :]
+    spike = log_sizes - np.maximum(before.max(axis=1), after.max(axis=1))
+    return spike + _STEP_WEIGHT * abs(before.mean(axis=1) - after.mean(axis=1))

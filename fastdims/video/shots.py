@@ -30,7 +30,6 @@ from fastdims.video.thumbnails import (
 FREE_PIXELS = 5e8  # about a second of one core
 DECODED_SHARE = 0.04
 _SHORTEST, _LONGEST = 1.0, 30.0  # seconds
-_CLEAR_SPIKE = 1.5
 _OTHER_COLORS = 16  # a `color_difference` that motion within a shot seldom gives
 
 
@@ -134,8 +133,9 @@ class _Scan:
                 decoded.append(stretch)
             else:
                 guesses += stretch.guesses
+        guesses.sort(key=lambda frame: (not self.hints.early[frame], -self.hints.scores[frame]))
         seconds, starts = np.r_[self.timeline.seconds, self.timeline.duration], [0, len(self.timeline)]
-        for cut in [*self._seen_cuts(sorted(decoded)), *guesses]:
+        for cut in [*self._seen_cuts(decoded), *guesses]:
             after = bisect(starts, cut)
             if seconds[starts[after - 1]] + _SHORTEST <= seconds[cut] <= seconds[starts[after]] - _SHORTEST:
                 starts.insert(after, cut)
@@ -143,8 +143,7 @@ class _Scan:
 
     def _stretch(self, first: int, last: int) -> _Stretch | None:
         frames = np.arange(first + 1, last + 1)
-        early, spikes = frames[self.hints.early[frames]], self.hints.spikes[frames]
-        guesses = [*early.tolist(), *frames[spikes >= _CLEAR_SPIKE].tolist()]
+        guesses = frames[self.hints.likely[frames]].tolist()
         if first not in self.thumbnails or last not in self.thumbnails:
             return _Stretch(first, last, guesses, doubt=NOTICEABLE)
         ends = self.thumbnails[first], self.thumbnails[last]
@@ -153,7 +152,7 @@ class _Scan:
         if guesses:
             return _Stretch(first, last, guesses, doubt=0)
         colors = color_difference(*ends)
-        likeliest = int(frames[spikes.argmax()]) if spikes.any() else last
+        likeliest = int(frames[self.hints.scores[frames].argmax()])
         return _Stretch(first, last, [likeliest] if colors > _OTHER_COLORS else [], doubt=colors)
 
     def _samples(self, first: int, last: int) -> np.ndarray:
@@ -169,15 +168,15 @@ class _Scan:
 
     def _seen_cuts(self, stretches: list[_Stretch]) -> Iterator[int]:
         """Stretches that touch are judged as one, since a dissolve may lie across a keyframe."""
-        joined: list[tuple[int, int]] = []
-        for stretch in stretches:
-            touches = bool(joined) and joined[-1][1] == stretch.first
-            joined.append((joined.pop()[0] if touches else stretch.first, stretch.last))
-        for first, last in joined:
-            thumbnails = read_thumbnails(self.index, self._samples(first, last))
-            frames = sorted(thumbnails)
-            if frames:
-                yield from (frames[n] for n in seen_cuts(np.stack([thumbnails[frame] for frame in frames])))
+        firsts, lasts = {stretch.first for stretch in stretches}, {stretch.last for stretch in stretches}
+        hints_so_far = np.cumsum(self.hints.likely)
+        for first, last in zip(sorted(firsts - lasts), sorted(lasts - firsts), strict=True):
+            if thumbnails := read_thumbnails(self.index, self._samples(first, last)):
+                frames = sorted(thumbnails)
+                hinted = np.diff(hints_so_far[frames], prepend=hints_so_far[frames[0]]) > 0
+                hinted[:-1] |= hinted[1:]  # the large packet may be shown after the cut's first B-frames
+                for sample in seen_cuts(np.stack([thumbnails[frame] for frame in frames]), hinted):
+                    yield frames[sample]
 
     def _shot(self, frames: range, seconds: np.ndarray) -> Shot:
         first, stop = np.searchsorted(self.keyframes, [frames.start, frames.stop])

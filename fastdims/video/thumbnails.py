@@ -44,14 +44,19 @@ def color_difference(first: np.ndarray, second: np.ndarray) -> float:
     return float(difference(*(np.sort(pixels.reshape(3, 1, -1)) for pixels in (first, second))))
 
 
-def seen_cuts(samples: np.ndarray) -> Iterator[int]:
-    """Which of thumbnails [N, 3, H, W], `SAMPLES_PER_SECOND` to a second, begin a shot."""
+def seen_cuts(samples: np.ndarray, hinted: np.ndarray) -> Iterator[int]:
+    """Which of thumbnails [N, 3, H, W], `SAMPLES_PER_SECOND` to a second, begin a shot.
+
+    A cut's change is far greater than those around it, since fast motion raises them all. Less is asked of
+    the samples that are `hinted`, bool [N].
+    """
     for span in _SPANS:
         changes = difference(samples[span:], samples[:-span])
-        # A cut's change is far greater than those around it. Fast motion raises them all.
-        for sample in np.flatnonzero(changes > NOTICEABLE):
+        for sample in np.flatnonzero(changes > NOTICEABLE).tolist():
             others = sample + span * np.array([-3, -2, -1, 1, 2, 3])
             around = changes[others[(others >= 0) & (others < len(changes))]]
             is_peak = changes[sample] == changes[max(sample - span, 0) : sample + span + 1].max()
-            if is_peak and len(around) and changes[sample] > NOTICEABLE + 2 * np.median(around):
-                yield int(sample) + (span + 1) // 2
+            cut = sample + (span + 1) // 2
+            factor = 1 if span == 1 and hinted[cut] else 2
+            if is_peak and len(around) and changes[sample] > NOTICEABLE + factor * np.median(around):
+                yield cut
