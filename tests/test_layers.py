@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[1]
 # A part may import only those after it.
 ORDER = """
     __main__ __init__ cli demo concepts summarizer training writers covers inference store data copy_head
-    backbones model nn ops native video io text runtime memory settings errors
+    speech backbones model nn ops native video io text runtime memory settings errors
 """.split()  # noqa: SIM905
 
 

@@ -45,3 +45,24 @@ def open_container(
             f"subfile,,start,0,end,{length},,:file:{path}", container_options=options, hwaccel=hwaccel
         )
     return av.open(f"file:{path}", container_options=_OPTIONS, hwaccel=hwaccel)
+
+
+def clock_origin(container: InputContainer) -> float:
+    """Finds the stamp from which a video's times are counted: that of its first picture.
+
+    Args:
+        container: An open file. If it has no pictures, its own start is taken.
+
+    Returns:
+        The stamp, in seconds.
+
+    Example:
+        >>> seconds = frame.time - clock_origin(container)  # doctest: +SKIP
+    """
+    starts = [
+        float(stream.start_time * stream.time_base)
+        for stream in container.streams.video
+        if stream.start_time is not None and stream.time_base
+        if not stream.disposition & av.stream.Disposition.attached_pic
+    ]
+    return min(starts, default=(container.start_time or 0) / av.time_base)

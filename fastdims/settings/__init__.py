@@ -15,6 +15,7 @@ from fastdims.settings.dims import (
 from fastdims.settings.pretrained import (
     DEFAULT_HEADLINE_MODEL,
     DEFAULT_IMAGE_TEXT_MODEL,
+    DEFAULT_SPEECH_MODEL,
     DEFAULT_SUMMARIZER,
     Decoding,
 )
@@ -23,6 +24,7 @@ __all__ = [
     "ADDED",
     "DEFAULT_HEADLINE_MODEL",
     "DEFAULT_IMAGE_TEXT_MODEL",
+    "DEFAULT_SPEECH_MODEL",
     "DEFAULT_SUMMARIZER",
     "PRECOMPUTED",
     "ConceptConfig",

@@ -8,6 +8,7 @@ from fastdims.settings.base import Range, Section
 
 DEFAULT_IMAGE_TEXT_MODEL = "google/siglip2-base-patch16-224"
 DEFAULT_HEADLINE_MODEL = "ibm-granite/granite-4.0-350m"
+DEFAULT_SPEECH_MODEL = "openai/whisper-small"
 DEFAULT_SUMMARIZER = "facebook/bart-large-cnn"
 
 
