@@ -5,7 +5,6 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +13,12 @@ from torch import Tensor
 
 from fastdims.backbones.image_text import Encoded, ImageTextModel
 from fastdims.concepts.dataset import Video
+from fastdims.concepts.segments import middle_frames
 from fastdims.covers.quality import scaled_size
 from fastdims.errors import InputError
 from fastdims.io.images import open_image, read_image
-from fastdims.io.segments import Segment
 from fastdims.runtime.progress import track
 from fastdims.settings.concepts import FRAMES_PER_SEGMENT
-
-_SEGMENTS_PER_READ = 128
 
 
 class Pairs(NamedTuple):
@@ -71,19 +68,6 @@ class Examples:
         sentences, count = encode_sentences(encoder, self.sentences), len(self.target)
         segments = encode_segments(encoder, map(self.frames, range(count)), count, views)
         return Pairs(segments, sentences, self.target)
-
-
-def middle_frames(video: Path | str, segments: Sequence[Segment], short_side: int) -> Iterator[Tensor]:
-    """uint8 [3, 3, H, W] for each segment (section 3.1)."""
-    from fastdims.video import SegmentMiddles, probe, read_frames
-
-    info = probe(video)
-    if (last := max(start for start, _ in segments)) >= info.duration:
-        raise InputError(f"{video}: lasts {info.duration:g} s, so no segment can start at {last:g} s")
-    size = scaled_size(info.height, info.width, short_side)
-    for start in range(0, len(segments), _SEGMENTS_PER_READ):
-        sampler = SegmentMiddles(segments[start : start + _SEGMENTS_PER_READ], FRAMES_PER_SEGMENT)
-        yield from read_frames(video, sampler, size=size).data.split(FRAMES_PER_SEGMENT)
 
 
 def _step_frames(video: Video, short_side: int) -> Iterator[Tensor]:

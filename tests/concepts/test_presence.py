@@ -10,7 +10,7 @@ import transformers
 
 from fastdims.backbones.image_text import ImageTextModel
 from fastdims.concepts import ConceptModel, evaluate_concepts, train
-from fastdims.concepts.features import middle_frames
+from fastdims.concepts.segments import middle_frames
 from fastdims.concepts.presence import BACKGROUND, LOGIT_THRESHOLD
 from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER, ConceptConfig
 from tests.concepts.corpus import SENTENCES, shot
