@@ -14,8 +14,8 @@ from torch import Tensor
 
 from fastdims.backbones.image_text import ImageTextModel
 from fastdims.cli.report import table
-from fastdims.concepts.segments import middle_frames
 from fastdims.concepts.presence import SHORT_LIST, PresenceTest, Threshold
+from fastdims.concepts.segments import middle_frames
 from fastdims.covers.quality import scaled_size
 from fastdims.io.images import open_image, read_image
 from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER

@@ -18,7 +18,7 @@ from fastdims.video.decoder import Decoder, Skip
 from fastdims.video.index import FrameIndex
 from fastdims.video.picture import DecodedFrame
 
-# Takes a frame's index and the frame. A later call reframe_of an earlier one.
+# Takes a frame's index and the frame. A later call replaces an earlier one.
 Deliver = Callable[[int, DecodedFrame], None]
 _SKIPPING_CODECS = ("h264", "hevc", "mpeg1video", "mpeg2video", "mpeg4")
 _PACKETS_PER_THREAD = 8  # a shorter run is not worth another of FFmpeg's frame threads
@@ -168,10 +168,14 @@ def _decode(
                     deliver(frame_index, decoder.describe(frame))
 
     skip_of = None if careful else _skipping(decoder, index, run)
-    number, last = run.start, max(run.frames)
+    number, last, keyframes = run.start, max(run.frames), index.packets.keyframes
     for number, packet in decoder.read_from(run.start):
         take(decoder.decode(number, packet, skip_of(number) if skip_of else "DEFAULT"))
-        finished = number + 1 == run.stop if index.ordered else first + len(seen) > last
+        if index.ordered:
+            finished = number + 1 == run.stop
+        else:  # a decoder may hold 16 frames back, but a keyframe's are all shown after those before it
+            at_keyframe = number + 1 >= run.stop and keyframes[number + 1 : number + 2].any()
+            finished = at_keyframe or first + len(seen) > last
         if finished:
             break
     take(decoder.drain())

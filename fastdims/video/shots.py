@@ -19,6 +19,7 @@ from fastdims.video.cut_hints import cut_hints
 from fastdims.video.index import FrameIndex
 from fastdims.video.reader import with_index
 from fastdims.video.thumbnails import (
+    CONTEXT,
     NOTICEABLE,
     SAMPLES_PER_SECOND,
     color_difference,
@@ -27,8 +28,8 @@ from fastdims.video.thumbnails import (
     seen_cuts,
 )
 
-FREE_PIXELS = 5e8  # about a second of one core
-DECODED_SHARE = 0.04
+DECODED_SHARE = 0.04  # of a video's pixels, by default
+_BASE_PIXELS = 2e9  # on top of that share; a few seconds of one core
 _SHORTEST, _LONGEST = 1.0, 30.0  # seconds
 _OTHER_COLORS = 16  # a `color_difference` that motion within a shot seldom gives
 
@@ -60,7 +61,8 @@ def scan_shots(video: Path | str, *, max_pixels: float | None = None) -> list[Sh
 
     Args:
         video: A local video file.
-        max_pixels: The most pixels to decode. By default 500 million, and 4% of the video's.
+        max_pixels: The most pixels to decode. By default 2 billion plus 4% of the video's, and a quarter
+            of that if its encoder put keyframes at the cuts.
 
     Returns:
         Shots of a second or more, which together cover the video.
@@ -74,13 +76,7 @@ def scan_shots(video: Path | str, *, max_pixels: float | None = None) -> list[Sh
     """
     if max_pixels is not None and not max_pixels >= 0:
         raise InputError(f"max_pixels must be at least 0, not {max_pixels}")
-
-    def scan(index: FrameIndex) -> list[Shot]:
-        pixels = index.packets.pixels or math.prod(index.size)
-        default = FREE_PIXELS + DECODED_SHARE * len(index.order) * pixels
-        return _Scan(index, max_frames=(default if max_pixels is None else max_pixels) / pixels).shots()
-
-    return with_index(video, None, scan)
+    return with_index(video, None, lambda index: _Scan(index, max_pixels).shots())
 
 
 def detect_shots(video: Path | str) -> list[tuple[float, float]]:
@@ -113,29 +109,40 @@ class _Stretch(NamedTuple):
 
 
 class _Scan:
-    def __init__(self, index: FrameIndex, max_frames: float) -> None:
+    def __init__(self, index: FrameIndex, max_pixels: float | None) -> None:
         self.index, self.timeline, self.hints = index, index.timeline, cut_hints(index)
         keyframes = np.flatnonzero(self.hints.keyframes)
+        self.has_keyframes_at_cuts = self.hints.early[keyframes].mean() > 1 / 3
         _, first_of_second = np.unique(self.timeline.seconds[keyframes] // 1, return_index=True)
         self.keyframes = np.union1d(keyframes[first_of_second], np.flatnonzero(self.hints.early))
+
+        max_frames = self._max_frames(max_pixels)
         count = int(min(len(self.keyframes), max_frames))
         compared = self.keyframes[np.linspace(0, len(self.keyframes) - 1, count).round().astype(int)]
         self.thumbnails = read_thumbnails(index, compared)
         self.frames_left = max_frames - count
 
+    def _max_frames(self, max_pixels: float | None) -> float:
+        pixels = self.index.packets.pixels or math.prod(self.index.size)
+        if max_pixels is not None:
+            return max_pixels / pixels
+        frames = _BASE_PIXELS / pixels + DECODED_SHARE * len(self.timeline)
+        return frames / 4 if self.has_keyframes_at_cuts else frames
+
     def shots(self) -> list[Shot]:
         bounds = sorted({0, *self.thumbnails, len(self.timeline) - 1})
-        stretches = filter(None, (self._stretch(first, last) for first, last in pairwise(bounds)))
-        decoded, guesses = [], []
+        stretches = list(filter(None, (self._stretch(first, last) for first, last in pairwise(bounds))))
+        decoded, skipped = [], []
         for stretch in sorted(stretches, key=lambda stretch: -stretch.doubt):
             if (cost := self._cost(stretch)) <= self.frames_left:
                 self.frames_left -= cost
                 decoded.append(stretch)
             else:
-                guesses += stretch.guesses
+                skipped.append(stretch)
+        guesses = [guess for stretch in skipped for guess in stretch.guesses]
         guesses.sort(key=lambda frame: (not self.hints.early[frame], -self.hints.scores[frame]))
         seconds, starts = np.r_[self.timeline.seconds, self.timeline.duration], [0, len(self.timeline)]
-        for cut in [*self._seen_cuts(decoded), *guesses]:
+        for cut in [*self._seen_cuts(decoded, skipped), *guesses]:
             after = bisect(starts, cut)
             if seconds[starts[after - 1]] + _SHORTEST <= seconds[cut] <= seconds[starts[after]] - _SHORTEST:
                 starts.insert(after, cut)
@@ -152,7 +159,7 @@ class _Scan:
         if guesses:
             return _Stretch(first, last, guesses, doubt=0)
         colors = color_difference(*ends)
-        likeliest = int(frames[self.hints.scores[frames].argmax()])
+        likeliest = last if self.has_keyframes_at_cuts else int(frames[self.hints.scores[frames].argmax()])
         return _Stretch(first, last, [likeliest] if colors > _OTHER_COLORS else [], doubt=colors)
 
     def _samples(self, first: int, last: int) -> np.ndarray:
@@ -166,17 +173,20 @@ class _Scan:
         run_starts = np.flatnonzero(np.diff(self.index.start_of[samples], prepend=-1))
         return int(np.maximum.reduceat(self.timeline.costs[samples], run_starts).sum())
 
-    def _seen_cuts(self, stretches: list[_Stretch]) -> Iterator[int]:
+    def _seen_cuts(self, decoded: list[_Stretch], skipped: list[_Stretch]) -> Iterator[int]:
         """Stretches that touch are judged as one, since a dissolve may lie across a keyframe."""
-        firsts, lasts = {stretch.first for stretch in stretches}, {stretch.last for stretch in stretches}
+        firsts, lasts = {stretch.first for stretch in decoded}, {stretch.last for stretch in decoded}
+        beside_unknown = {0, len(self.timeline) - 1}.union(*((each.first, each.last) for each in skipped))
         hints_so_far = np.cumsum(self.hints.likely)
         for first, last in zip(sorted(firsts - lasts), sorted(lasts - firsts), strict=True):
             if thumbnails := read_thumbnails(self.index, self._samples(first, last)):
-                frames = sorted(thumbnails)
+                # Where nothing changed beyond an end, its picture stands for what is there.
+                padding = [0 if end in beside_unknown else CONTEXT for end in (first, last)]
+                frames = np.pad(sorted(thumbnails), padding, mode="edge")
                 hinted = np.diff(hints_so_far[frames], prepend=hints_so_far[frames[0]]) > 0
                 hinted[:-1] |= hinted[1:]  # the large packet may be shown after the cut's first B-frames
                 for sample in seen_cuts(np.stack([thumbnails[frame] for frame in frames]), hinted):
-                    yield frames[sample]
+                    yield int(frames[sample])
 
     def _shot(self, frames: range, seconds: np.ndarray) -> Shot:
         first, stop = np.searchsorted(self.keyframes, [frames.start, frames.stop])

@@ -14,6 +14,7 @@ from fastdims.video.runs import decode_frames, plan
 
 SAMPLES_PER_SECOND = 8
 NOTICEABLE = 8  # a mean difference of pixels, out of 255
+CONTEXT = 3 * SAMPLES_PER_SECOND  # samples on either side that a change is compared with
 _SIZE = (18, 32)
 _SPANS = (1, SAMPLES_PER_SECOND)  # samples apart: cuts first, then dissolves
 

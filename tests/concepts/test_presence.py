@@ -10,8 +10,8 @@ import transformers
 
 from fastdims.backbones.image_text import ImageTextModel
 from fastdims.concepts import ConceptModel, evaluate_concepts, train
-from fastdims.concepts.segments import middle_frames
 from fastdims.concepts.presence import BACKGROUND, LOGIT_THRESHOLD
+from fastdims.concepts.segments import middle_frames
 from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER, ConceptConfig
 from tests.concepts.corpus import SENTENCES, shot
 from tests.pretrained.tiny import as_frames

@@ -12,8 +12,8 @@ from fastdims.concepts import ConceptConfig, ConceptModel, evaluate_concepts, tr
 from fastdims.concepts.batches import cluster, draw_batches
 from fastdims.concepts.evaluation import top_accuracy
 from fastdims.concepts.features import Pairs, three_views
-from fastdims.concepts.segments import middle_frames
 from fastdims.concepts.pooling import Pooling
+from fastdims.concepts.segments import middle_frames
 from fastdims.concepts.training import contrastive_loss, fit_matcher
 from fastdims.errors import InputError
 from tests.concepts.corpus import SENTENCES, shot
