@@ -20,7 +20,6 @@ from fastdims.data.shards import Prepared
 from fastdims.data.vocabulary import Vocabulary
 from fastdims.errors import InputError
 from fastdims.settings import Settings, TextSettings
-from fastdims.text.words import TOKENIZER
 from fastdims.training import run
 from fastdims.training.evaluation import evaluate
 from fastdims.training.loop import train
@@ -116,7 +115,7 @@ def test_the_same_media_have_the_sources_that_a_released_run_knows_them_by(monke
         prepared.frames, BackboneDescription.of("pixels"), torch.device("cpu")
     )
     (shard,), rows = prepared.shards, list(prepared.rows())
-    assert [shards.shard_name("text", TOKENIZER, rows), encoder.sources(rows)] == [shard.text, shard.frames]
+    assert [shards.text_shard_name(rows), encoder.sources(rows)] == [shard.text, shard.frames]
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fastdims.covers import CHOOSERS
 from fastdims.errors import InputError
-from fastdims.settings import Section, Settings
+from fastdims.settings import DEFAULT_IMAGE_TEXT_MODEL, DEFAULT_SPEECH_MODEL, Section, Settings
+from fastdims.writers import WRITERS
 
 Data = Annotated[Path, Argument(help="A manifest (JSON Lines, JSON, CSV or TSV), or a prepared folder.")]
 Preset = Annotated[str | None, Option(help="default or paper.")]
@@ -20,6 +22,33 @@ Device = Annotated[str | None, Option(help="cpu, cuda or cuda:N. The default is 
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace the model in --out, once the new one is whole.")
+]
+Writer = Annotated[
+    str | None, Option(metavar="|".join(WRITERS), help="The default is dims with --model, else auto.")
+]
+Chooser = Annotated[
+    str | None,
+    Option(metavar="|".join(CHOOSERS), help="Of covers. The default is dims with --model, else image-text."),
+]
+Summarizer = Annotated[
+    str | None, Option(help="Write with this pretrained model: an encoder-decoder or an instruction model.")
+]
+ImageTextModel = Annotated[
+    str | None, Option(help=f"Choose covers with this one; the default is {DEFAULT_IMAGE_TEXT_MODEL}.")
+]
+SpeechModel = Annotated[
+    str | None, Option(help=f"Recognise speech with this Whisper; the default is {DEFAULT_SPEECH_MODEL}.")
+]
+SpeechLanguage = Annotated[
+    str | None, Option(help="The language that is spoken, such as zh. By default it is recognised too.")
+]
+Transcript = Annotated[
+    Path | None, Option(help="Subtitles or text; else the video's subtitles, else its speech.")
+]
+Headline = Annotated[bool, Option("--headline", help="Write a headline in place of a summary.")]
+Aspects = Annotated[
+    list[str] | None,
+    Option("--aspect", metavar="W:H", help="Also crop the covers, as in 9:16; may be repeated."),
 ]
 
 

@@ -196,7 +196,7 @@ class ConceptSummarizer:
         covers: int,
     ) -> Result:
         row = Row(number=0, id="0", content="", video=os.fspath(video))
-        story = Story(row, transcript=joined(cues), seen=prompt_of(concepts))
+        story = Story(row, transcript=cues, seen=prompt_of(concepts))
         story.note(*probe(video).notes)
         if not story.seen:
             story.note("The video shows none of the concepts.")

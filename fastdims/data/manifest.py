@@ -3,14 +3,15 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastdims.errors import InputError
 from fastdims.io.articles import MAX_ARTICLE, check_article, names_a_file, read_article_file, strip_html
+from fastdims.io.folders import names_a_transcript
 from fastdims.io.records import column_name
 from fastdims.io.tables import JSON_SUFFIXES, TABLE_SUFFIXES, NoHeader, looks_like_json, read_records
 from fastdims.io.text import read_text
@@ -30,6 +31,7 @@ COLUMNS = {
     "cover_index": ("cover_index",),
     "video_url": ("video_url",),
     "image_url": ("image_url", "cover_url"),
+    "transcript": ("transcript", "subtitles", "字幕"),
 }
 """The names that each field goes by. The first that a row has is used."""
 
@@ -57,6 +59,7 @@ class Row(NamedTuple):
         cover_index: The true cover's index among the candidates, or -1.
         video_url: A link for `fastdims download`.
         image_url: Likewise, to the cover.
+        transcript: A file of what is said in the video, which stands in for an empty `content`.
 
     Example:
         >>> Row(number=1, id="a1", content="It rained.", video="/news/a1.mp4").files
@@ -74,6 +77,7 @@ class Row(NamedTuple):
     cover_index: int = -1
     video_url: str = ""
     image_url: str = ""
+    transcript: str = ""
 
     @property
     def files(self) -> list[str]:
@@ -100,7 +104,12 @@ class BadRow(NamedTuple):
 
 
 def read_manifest(
-    path: Path, columns: Mapping[str, str] | None = None, *, need_title: bool = False, need_media: bool = True
+    path: Path,
+    columns: Mapping[str, str] | None = None,
+    *,
+    need_title: bool = False,
+    need_media: bool = True,
+    need_article: bool = True,
 ) -> Iterator[Row | BadRow]:
     """Streams a manifest's rows.
 
@@ -109,6 +118,7 @@ def read_manifest(
         columns: Other names for fields, such as `{"content": "story"}`.
         need_title: Whether a row with no title is bad.
         need_media: Whether to refuse a manifest that has covers, but no column of videos that is read.
+        need_article: Whether a row with no article is bad even if it has a video or a transcript.
 
     Returns:
         A `Row` or a `BadRow` for each, in order. A fault of the whole file raises `InputError`.
@@ -118,7 +128,8 @@ def read_manifest(
         ['Bridge opens', 'Rain closes schools']
     """
     has_media, has_covers, has_labels, unread_column = False, False, False, ""
-    for count, (row, record) in enumerate(read_rows_and_records(path, columns, need_title=need_title)):
+    pairs = read_rows_and_records(path, columns, need_title=need_title, need_article=need_article)
+    for count, (row, record) in enumerate(pairs):
         if isinstance(row, Row):
             has_candidates = bool(row.video or row.features or row.frames)
             has_media = has_media or has_candidates or bool(row.video_url)
@@ -153,7 +164,11 @@ def read_manifest(
 
 
 def read_rows_and_records(
-    path: Path, columns: Mapping[str, str] | None = None, *, need_title: bool = False
+    path: Path,
+    columns: Mapping[str, str] | None = None,
+    *,
+    need_title: bool = False,
+    need_article: bool = True,
 ) -> Iterator[tuple[Row | BadRow, dict[str, Any]]]:
     """Streams each row beside all its cells, for a program that writes the manifest again.
 
@@ -161,6 +176,7 @@ def read_rows_and_records(
         path: As for `read_manifest`.
         columns: Likewise.
         need_title: Likewise.
+        need_article: Likewise.
 
     Returns:
         Pairs of a row, which keeps its cover even if it has no video, and its cells by the file's own names.
@@ -184,8 +200,17 @@ def read_rows_and_records(
             unseen.pop(field, None)
         return found
 
+    def may_lack_article(headers: Collection[str]) -> bool:
+        """Not beside an unknown column, which might be the article under another name."""
+        given = {column_name(header) for header in headers if header}
+        has_speech = not given.isdisjoint((*names["video"], *names["transcript"]))
+        return not need_article and has_speech and given <= set(chain(*names.values()))
+
+    def is_header(headers: Collection[str]) -> bool:
+        return any(name in headers for name in names["content"]) or may_lack_article(headers)
+
     folder, count = str(path.absolute().parent).rstrip(os.sep) + os.sep, 0
-    records = read_records(path, lambda headers: any(name in headers for name in names["content"]))
+    records = read_records(path, is_header)
     try:
         for count, (number, record, problem) in enumerate(records, 1):
             if not isinstance(record, dict):
@@ -197,11 +222,13 @@ def read_rows_and_records(
             try:
                 if _CRAWLER_COLUMN in record:
                     cells = _crawled(cells)
+                if "content" not in cells and may_lack_article(record):
+                    cells["content"] = ""
                 for field in ("content", "title") if need_title else ("content",):
                     if field not in cells:
                         has = clean(", ".join(record))[:200]
                         raise InputError(f"no {field} among {has}; name it with --column {field}=NAME")
-                yield _row(number, row_id, cells, folder, need_title), record
+                yield _row(number, row_id, cells, folder, need_title, need_article), record
             except InputError as error:
                 yield BadRow(number, row_id, str(error)), record
     except NoHeader:
@@ -279,12 +306,18 @@ def _crawled(cells: dict[str, Any]) -> dict[str, Any]:
     return cells
 
 
-def _row(number: int, row_id: str, cells: dict[str, Any], folder: str, need_title: bool) -> Row:
+def _row(
+    number: int, row_id: str, cells: dict[str, Any], folder: str, need_title: bool, need_article: bool
+) -> Row:
+    said = cells.pop("transcript", None)  # in any form, unless it is needed
     given = {field: _cell_text(field, cell) for field, cell in cells.items()}.get
-    content = given("content", "")
+    content, transcript = given("content", ""), ""
+    if not (content or need_article):
+        said = _cell_text("transcript", said)
+        content, transcript = ("", _file(folder, said)) if names_a_transcript(said) else (said, "")
     if names_a_file(content) and (article_file := Path(folder, content.replace("\\", os.sep))).is_file():
         content = read_article_file(article_file)
-    else:
+    elif content or need_article or not (transcript or given("video")):
         content = check_article(content)
     title = rejoin_title(clean(strip_html(given("title", "")[:MAX_ARTICLE])), content)
     if need_title and not title:
@@ -310,6 +343,7 @@ def _row(number: int, row_id: str, cells: dict[str, Any], folder: str, need_titl
         cover_index=cover_index,
         video_url=given("video_url", ""),
         image_url=given("image_url", ""),
+        transcript=transcript,
     )
 
 

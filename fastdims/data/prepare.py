@@ -20,7 +20,6 @@ from fastdims.runtime import distributed
 from fastdims.runtime.device import pick_device
 from fastdims.runtime.progress import log, progress
 from fastdims.settings import PRECOMPUTED, FrameSettings
-from fastdims.text.words import TOKENIZER
 
 if TYPE_CHECKING:  # it loads torch, which text alone does not need
     from fastdims.backbones.description import BackboneDescription
@@ -172,7 +171,7 @@ class _Job:
 
             def missing() -> Iterator[tuple[Path, list[Row]]]:
                 for number, rows in enumerate(_chunks(self._rows(), average_rows)):
-                    path = self.out / shards.SHARDS / shards.shard_name("text", TOKENIZER, rows)
+                    path = self.out / shards.SHARDS / shards.text_shard_name(rows)
                     self.text_shards[path] = len(rows)
                     advance(len(rows))
                     if share.has(number) and not shards.is_whole(path):

@@ -124,6 +124,11 @@ def shard_name(kind: str, *inputs: Any) -> str:
     return f"{kind}-{digest(1, inputs)}.safetensors"
 
 
+def text_shard_name(rows: Sequence[Row]) -> str:
+    """The name of the file that `write_text_shard` makes of these rows."""
+    return shard_name("text", TOKENIZER, [list(_stored(row).values()) for row in rows])
+
+
 def shard_files(folder: Path) -> set[Path]:
     """The shards in a prepared folder, whole or half written. Their names show them to be ours."""
     files = (folder / SHARDS).glob("*.safetensors")
@@ -144,7 +149,7 @@ def is_whole(path: Path) -> bool:
 def write_text_shard(path: Path, rows: Sequence[Row]) -> None:
     """Splits the rows into words, and stores both."""
     texts = Texts.of([split_words(row.content) for row in rows], [split_title(row.title) for row in rows])
-    arrays = texts._asdict() | {"words": _packed(texts.words), "rows": _packed([r._asdict() for r in rows])}
+    arrays = texts._asdict() | {"words": _packed(texts.words), "rows": _packed(list(map(_stored, rows)))}
     write_bytes(path, safetensors.numpy.save(arrays))
 
 
@@ -158,6 +163,11 @@ def read_frame_summary(path: Path) -> dict[str, Any]:
     """A frame shard's `feature_size`, `failed` rows with their causes, `notes` and `counts`."""
     with reading(path), safetensors.safe_open(path, "np") as file:
         return json.loads(file.metadata()["summary"])
+
+
+def _stored(row: Row) -> dict[str, Any]:
+    """A prepared row always has its article, and so no transcript."""
+    return {field: value for field, value in row._asdict().items() if field != "transcript"}
 
 
 def _read_texts(path: Path) -> Texts:

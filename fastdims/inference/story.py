@@ -1,11 +1,13 @@
 """One article and its video, on their way through a writer and a cover chooser."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fastdims.data.manifest import Row
 from fastdims.errors import InputError
+from fastdims.io.spool import Spool
+from fastdims.io.transcripts import Cue, joined
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,8 +34,8 @@ class Story:
 
     row: Row
     """The article, as `content`, and the files of its candidate frames."""
-    transcript: str = ""
-    """What is said in the video. It stands in for an article that is missing."""
+    transcript: Sequence[Cue] | None = None
+    """What is said in the video, or None until that is known. It stands in for a missing article."""
     seen: str = ""
     """Sentences that say what the video shows."""
     explain: bool = False
@@ -42,11 +44,13 @@ class Story:
     attention: Attention | None = None
     shared: dict[object, Any] = field(default_factory=dict)
     """Work that a writer and a chooser may both need, under the model that did it."""
+    spool: Spool | None = None
+    """Holds the video's file, where the video came as bytes."""
 
     @property
     def text(self) -> str:
         """What there is to summarise, besides `seen`."""
-        return self.row.content or self.transcript
+        return self.row.content or joined(self.transcript or ())
 
     def note(self, *notes: str) -> None:
         """Tells the result's reader something, once."""

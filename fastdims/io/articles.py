@@ -13,18 +13,11 @@ MAX_ARTICLE = 1_000_000
 """In characters, once markup is removed."""
 
 _MARKDOWN_SUFFIXES = (".md", ".markdown")
-_PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
-_FILE_SUFFIXES = (
-    ".txt",
-    ".text",
-    ".rtf",
-    ".pdf",
-    ".doc",
-    ".docx",
-    ".odt",
-    *_MARKDOWN_SUFFIXES,
-    *_PAGE_SUFFIXES,
-)
+PAGE_SUFFIXES = (".html", ".htm", ".xhtml")
+READ_SUFFIXES = (".txt", ".text", *_MARKDOWN_SUFFIXES, *PAGE_SUFFIXES)
+REFUSED_SUFFIXES = (".rtf", ".pdf", ".doc", ".docx", ".odt")
+"""Of articles too, but reading one gives an error that says how to convert it."""
+_FILE_SUFFIXES = (*READ_SUFFIXES, *REFUSED_SUFFIXES)
 
 _BLOCKS = (
     "p|div|h[1-6]|li|ul|ol|dd|dt|tr|table|blockquote|pre|article|section|header|footer|figure|figcaption"
@@ -96,7 +89,7 @@ def read_article_file(path: Path | str) -> str:
     try:
         if suffix in _MARKDOWN_SUFFIXES:
             text = _markdown_text(text)
-        elif suffix in _PAGE_SUFFIXES and _PAGE.search(text):
+        elif suffix in PAGE_SUFFIXES and _PAGE.search(text):
             text = _page_text(text)
         return check_article(text)
     except InputError as error:

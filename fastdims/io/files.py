@@ -57,12 +57,17 @@ def write_json(path: Path | str, value: Any) -> None:
 
 def json_bytes(value: Any) -> bytes:
     """The content of a JSON file: indented UTF-8."""
-    return (json.dumps(value, ensure_ascii=False, indent=2) + "\n").encode()
+    return _encoded(json.dumps(value, ensure_ascii=False, indent=2) + "\n")
 
 
 def json_line(value: Any) -> str:
     """One line of a JSON Lines file."""
-    return json.dumps(value, ensure_ascii=False) + "\n"
+    return _encoded(json.dumps(value, ensure_ascii=False) + "\n").decode()
+
+
+def _encoded(text: str) -> bytes:
+    """A file's name that is not UTF-8 holds lone surrogates, which become JSON's own escapes."""
+    return text.encode(errors="backslashreplace")
 
 
 def peek_json(path: Path) -> dict[str, Any]:

@@ -1,25 +1,26 @@
-"""Summarising a whole manifest, so that a stopped run goes on where it was."""
+"""Summarising a whole manifest or folder, so that a stopped run goes on where it was."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from importlib import metadata
 from itertools import tee
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdims.covers.cover import cover_images
-from fastdims.data.manifest import BadRow, Row, read_manifest, report
-from fastdims.data.shards import Prepared
+from fastdims.covers.cropping import Aspect
+from fastdims.data.manifest import BadRow, Row, report
+from fastdims.data.sources import read_source
 from fastdims.errors import InputError
 from fastdims.io.files import json_line
 from fastdims.io.keys import digest, file_state
 from fastdims.io.outputs import Outputs
 from fastdims.runtime import distributed
 from fastdims.runtime.progress import log, progress
+from fastdims.summarizer.pictures import parse_aspects, pictures_of
 from fastdims.summarizer.pipeline import Summarizer
-from fastdims.summarizer.result import Result, jpeg
+from fastdims.summarizer.result import Result
 
 SUMMARIES = "summaries.jsonl"
 _JOURNALS = "journal/*.jsonl"
@@ -39,6 +40,7 @@ def summarize_manifest(
     out: Path,
     covers: int = 1,
     columns: Mapping[str, str] | None = None,
+    aspects: Iterable[Aspect | str] = (),
 ) -> Written:
     """Writes OUT/summaries.jsonl in the manifest's order, and the covers in OUT/covers.
 
@@ -47,10 +49,11 @@ def summarize_manifest(
 
     Args:
         summarizer: Does the rows.
-        manifest: A manifest, or a folder of prepared data.
+        manifest: A manifest, a folder of videos with their texts beside them, or a folder of prepared data.
         out: The folder for the results.
         covers: The most covers to give each row.
         columns: Other names for the manifest's fields, such as {"content": "story"}.
+        aspects: Shapes to crop each cover to, such as `9:16`.
 
     Returns:
         The counts, which are 0 in all processes but the first.
@@ -58,10 +61,11 @@ def summarize_manifest(
     Example:
         >>> summarize_manifest(Summarizer.untrained(), Path("articles.csv"), Path("results"))
     """
-    rank, processes, key_of = distributed.rank(), distributed.world_size(), _keys(summarizer, covers)
+    rank, processes, shapes = distributed.rank(), distributed.world_size(), parse_aspects(aspects)
+    key_of = _keys(summarizer, covers, shapes)
 
     def rows() -> Iterator[Row | BadRow]:
-        return Prepared.open(manifest).rows() if manifest.is_dir() else read_manifest(manifest, columns)
+        return read_source(manifest, columns)
 
     def pending() -> Iterator[tuple[Row, str]]:
         for index, row in enumerate(rows()):
@@ -91,21 +95,24 @@ def summarize_manifest(
             results = summarizer.each((row for row, _ in to_do), covers=covers)
             for (row, key), result in zip(keyed, results, strict=True):
                 name = re.sub(r"[^\w-]+", "_", row.id)[:40]
-                journal.write(json_line([key, _entry(result, outputs, f"covers/{name}-{key[:8]}")]))
+                journal.write(json_line([key, _entry(result, outputs, f"covers/{name}-{key[:8]}", shapes)]))
                 advance()
         distributed.barrier()
         return _merge(manifest, rows(), key_of, outputs) if rank == 0 else Written(out / SUMMARIES, 0, 0)
 
 
-def _keys(summarizer: Summarizer, covers: int) -> Callable[[Row], str]:
-    """A row's key covers this release, the writer, the row's text and files and, for those, the chooser."""
+def _keys(summarizer: Summarizer, covers: int, aspects: Sequence[Aspect]) -> Callable[[Row], str]:
+    """A row's key covers this release, the writer, the row's text and files, and what reads those."""
     releases = [found.version for found in metadata.distributions(name="fastdims")]
     writing = digest(releases, *_described(summarizer.writer))
-    choosing = cache(lambda: digest(covers, *_described(summarizer.chooser)))
+    choosing = cache(lambda: digest(covers, list(map(str, aspects)), *_described(summarizer.chooser)))
+    hearing = cache(lambda: summarizer.transcriber.identity)
 
     def key_of(row: Row) -> str:
-        files = [(file, file_state(file)) for file in row.files]
-        return digest(writing, row.id, row.content, files, choosing() if files and covers else None)
+        files = [(file, file_state(file)) for file in (*row.files, row.transcript) if file]
+        chosen = choosing() if row.files and covers else None
+        heard = hearing() if summarizer.writer and not (row.content or row.transcript) else None
+        return digest(writing, row.id, row.content, files, chosen, heard)
 
     return key_of
 
@@ -114,14 +121,15 @@ def _described(part: Any) -> tuple[str, Any]:
     return type(part).__name__, part and part.identity
 
 
-def _entry(result: Result | InputError, outputs: Outputs, cover_name: str) -> dict[str, Any]:
+def _entry(
+    result: Result | InputError, outputs: Outputs, cover_name: str, aspects: Sequence[Aspect]
+) -> dict[str, Any]:
     """Saves a row's covers, and gives its line."""
     if isinstance(result, InputError):
         return {"error": str(result)}
     try:
-        images = cover_images(result.covers)
-        for rank, (cover, image) in enumerate(zip(result.covers, images, strict=False), 1):
-            cover.path = outputs.write_bytes(f"{cover_name}-{rank}.jpg", jpeg(image))
+        for rank, picture in enumerate(pictures_of(result.covers, aspects), 1):
+            picture.save(f"{cover_name}-{rank}", outputs.write_bytes)
     except InputError as error:
         return {"error": str(error)}
     return result.to_dict(relative_to=outputs.folder)
@@ -177,7 +185,11 @@ def _read_journals(out: Path) -> dict[str, str]:
 def _is_done(saved: str | None, out: Path) -> bool:
     """An error never counts, since it may pass."""
     entry: dict[str, Any] = json.loads(saved or "{}")
-    return "covers" in entry and all((out / (cover["path"] or "")).exists() for cover in entry["covers"])
+    return "covers" in entry and all(
+        (out / (file or "")).exists()
+        for cover in entry["covers"]
+        for file in (cover["path"], *cover.get("crops", {}).values())
+    )
 
 
 def _unrecorded_run(out: Path) -> list[str]:

@@ -10,11 +10,14 @@ from typing import TYPE_CHECKING
 import jinja2
 from PIL.Image import Image
 
+from fastdims.io.transcripts import joined
+from fastdims.summarizer.pictures import Picture
+
 if TYPE_CHECKING:
     from fastdims.summarizer.result import Result
 
 
-def render(result: "Result", covers: Sequence[Image]) -> str:
+def render(result: "Result", pictures: Sequence[Picture]) -> str:
     """The page's HTML, given the covers' pictures. All text is escaped."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"data_url": _data_url, "clock": _clock}
@@ -23,11 +26,19 @@ def render(result: "Result", covers: Sequence[Image]) -> str:
     )
     return template.render(
         result=result,
-        covers=list(zip(result.covers, covers, strict=False)),
+        pictures=pictures,
+        said=joined(result.transcript),
         # Frames were stretched to the backbone's size; the cover has their true shape.
-        frame_shape=f"{covers[0].width} / {covers[0].height}" if covers else "auto",
-        language="zh" if re.search("[\u4e00-\u9fff]{2}", result.summary or result.article) else "en",
+        frame_shape="{} / {}".format(*pictures[0].image.size) if pictures else "auto",
+        language=_language(result.summary or result.article),
     )
+
+
+def _language(text: str) -> str:
+    """Only Chinese and Japanese are marked, since a browser draws their shared characters by it."""
+    if re.search("[\u3040-\u30fa]{2}", text):
+        return "ja"
+    return "zh" if re.search("[\u4e00-\u9fff]{2}", text) else ""
 
 
 def _data_url(image: Image, longest_side: int) -> str:

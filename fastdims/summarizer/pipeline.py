@@ -19,10 +19,12 @@ from fastdims.data.manifest import Row
 from fastdims.errors import InputError
 from fastdims.inference.parts import Options, part_class
 from fastdims.inference.story import Story, each_or_error
+from fastdims.io.transcripts import read_transcript
 from fastdims.runtime.device import pick_device
-from fastdims.settings import Settings
+from fastdims.settings import DEFAULT_SPEECH_MODEL, Settings
+from fastdims.speech import Transcriber
 from fastdims.store.hub import at_revision
-from fastdims.summarizer.inputs import Video, row_of, rows_of
+from fastdims.summarizer.inputs import Said, Video, stories_of, story_of
 from fastdims.summarizer.result import Result
 from fastdims.writers import WRITERS
 from fastdims.writers.writer import Draft, Writer
@@ -40,6 +42,7 @@ class Summarizer:
     Args:
         writer: Writes the summaries. None gives covers alone.
         chooser: Chooses the covers.
+        transcriber: Finds what is said in a video that has no article. By default, with Whisper.
 
     Example:
         >>> summarizer = Summarizer.from_pretrained("model")
@@ -47,8 +50,10 @@ class Summarizer:
         >>> result.summary, result.covers[0].seconds, result.covers[0].image()
     """
 
-    def __init__(self, writer: Writer | None, chooser: CoverChooser) -> None:
-        self.writer, self.chooser = writer, chooser
+    def __init__(
+        self, writer: Writer | None, chooser: CoverChooser, transcriber: Transcriber | None = None
+    ) -> None:
+        self.writer, self.chooser, self.transcriber = writer, chooser, transcriber or Transcriber()
 
     @classmethod
     def from_pretrained(
@@ -86,16 +91,17 @@ class Summarizer:
         """A summarizer that needs no model of yours.
 
         Args:
-            summarizer: An encoder-decoder model of transformers, by folder or Hub name.
+            summarizer: An encoder-decoder or an instruction model of transformers, by folder or Hub name.
             image_text_model: A CLIP or SigLIP, which chooses the covers.
             device: By default a GPU, if there is one.
-            **options: The other arguments of `load`, and settings such as `max_length=60`.
+            **options: The other arguments of `load`, such as `headline=True`, and settings.
 
         Returns:
             The summarizer.
 
         Example:
             >>> Summarizer.untrained(max_length=60)(article, "video.mp4", covers=3)
+            >>> Summarizer.untrained(headline=True)(None, "talk.mp4")
         """
         return cls.load(summarizer=summarizer, image_text_model=image_text_model, device=device, **options)
 
@@ -108,19 +114,25 @@ class Summarizer:
         model: Path | str | None = None,
         summarizer: str | None = None,
         image_text_model: str | None = None,
+        headline: bool = False,
+        speech_model: str | None = None,
+        speech_language: str | None = None,
         device: torch.device | str | None = None,
         **settings: Any,
     ) -> Self:
         """A summarizer from the options of `fastdims summarize`. One that nothing would use is refused.
 
         Args:
-            writer: `dims`, `pretrained`, `lead` or `none`. By default `dims` if there is a `model` and no
-                `summarizer`, and otherwise `pretrained`.
+            writer: `auto`, `dims`, `pretrained`, `headline`, `lead` or `none`. By default `dims` if there is
+                a `model` and no `summarizer`, and otherwise `auto`.
             chooser: `dims`, `image-text` or `clearest`. By default `dims` if there is a `model` and no
                 `image_text_model`, and otherwise `image-text`.
             model: The folder or Hub name of a DIMS model.
-            summarizer: That of the `pretrained` writer's model.
+            summarizer: That of the model of the writer `auto`, `pretrained` or `headline`.
             image_text_model: That of the `image-text` chooser's model.
+            headline: Whether to write a headline in place of a summary.
+            speech_model: The folder or Hub name of the Whisper model that hears a video with no text.
+            speech_language: The language that it hears, such as `zh`. By default it finds that out.
             device: By default a GPU, if there is one.
             **settings: Those of the search go to the writer. The others change what a DIMS model reads.
 
@@ -130,7 +142,7 @@ class Summarizer:
         Example:
             >>> Summarizer.load(writer="lead", chooser="dims", model="model")
         """
-        writer = writer or ("dims" if model and not summarizer else "pretrained")
+        writer = writer or ("dims" if model and not summarizer else "auto")
         chooser = chooser or ("dims" if model and not image_text_model else "image-text")
         writer_class = part_class("writer", writer, WRITERS)
         chooser_class = part_class("chooser", chooser, CHOOSERS)
@@ -146,6 +158,12 @@ class Summarizer:
             unused += reading
         if not writer_class:
             unused += search
+            for_writing = {
+                "headline": headline,
+                "speech-model": speech_model,
+                "speech-language": speech_language,
+            }
+            unused += [f"--{option}" for option, value in for_writing.items() if value]
         if unused:
             raise InputError(f"neither the writer {writer} nor the chooser {chooser} takes {unused[0]}")
 
@@ -154,34 +172,56 @@ class Summarizer:
             model=model,
             summarizer=summarizer,
             image_text_model=image_text_model,
+            headline=headline,
             search=search,
             reading=reading,
             model_writes="model" in writer_uses,
         )
-        return cls(writer_class.load(options) if writer_class else None, chooser_class.load(options))
+        return cls(
+            writer=writer_class.load(options) if writer_class else None,
+            chooser=chooser_class.load(options),
+            transcriber=Transcriber(speech_model or DEFAULT_SPEECH_MODEL, options.device, speech_language),
+        )
 
     @overload
     def __call__(
-        self, article: str | None, video: Video = None, *, covers: int = 1, explain: bool = False
+        self,
+        article: str | None,
+        video: Video = None,
+        *,
+        transcript: Said = None,
+        covers: int = 1,
+        explain: bool = False,
     ) -> Result: ...
 
     @overload
     def __call__(
         self,
-        article: list[str],
+        article: list[str] | list[str | None],
         video: Sequence[Video] | None = None,
         *,
+        transcript: Sequence[Said] | None = None,
         covers: int = 1,
         explain: bool = False,
     ) -> list[Result]: ...
 
-    def __call__(self, article: Any, video: Any = None, *, covers: int = 1, explain: bool = False) -> Any:
+    def __call__(
+        self,
+        article: Any,
+        video: Any = None,
+        *,
+        transcript: Any = None,
+        covers: int = 1,
+        explain: bool = False,
+    ) -> Any:
         """Summarises one article, or a list of them in batches. Bad input raises `InputError`.
 
         Args:
-            article: Its text, or a list of texts. With None there are only covers.
-            video: A video file, a list of image files, a `.npy` file of features, or None. For a list of
-                articles, a list of as many of those.
+            article: Its text, or a list of texts. For None, what is said in the video is summarised.
+            video: A video's path, bytes or open file; a list of image files; a `.npy` file of features; or
+                None. For a list of articles, a list of as many of those.
+            transcript: What is said: its text, the `Path` of its file, or its cues. By default the video's
+                subtitles, or else its recognised speech. For a list of articles, a list.
             covers: The most covers to give, from 0 to 100.
             explain: Whether a DIMS model adds what the page shows: its copied words and its attention.
 
@@ -192,21 +232,21 @@ class Summarizer:
             >>> first, second = summarizer([article, other], ["video.mp4", None])
         """
         if isinstance(article, str | bytes | os.PathLike | None):
-            return self.one(Story(row_of(article, video), explain=explain), covers)  # type: ignore[arg-type]
-        results = []
-        for number, result in enumerate(self.each(rows_of(article, video), covers=covers, explain=explain)):
+            return self.one(story_of(article, video, transcript, explain), covers)  # type: ignore[arg-type]
+        results, stories = [], stories_of(article, video, transcript, explain)
+        for number, result in enumerate(self.each(stories, covers=covers)):
             if isinstance(result, InputError):
                 raise InputError(f"article {number}: {result}")
             results.append(result)
         return results
 
     def each(
-        self, rows: Iterable[Row], *, covers: int = 1, explain: bool = False
+        self, rows: Iterable[Row | Story], *, covers: int = 1, explain: bool = False
     ) -> Iterator[Result | InputError]:
         """Streams results, holding only a batch of rows at a time.
 
         Args:
-            rows: As `read_manifest` gives them.
+            rows: As `read_manifest` gives them, or stories.
             covers: The most covers to give each row.
             explain: As in a call.
 
@@ -218,10 +258,10 @@ class Summarizer:
             ...     print(result)
         """
         _check_count(covers)
-        rows = iter(rows)
+        stories = (row if isinstance(row, Story) else Story(row, explain=explain) for row in rows)
         window = min(part.window for part in (self.writer, self.chooser) if part)
-        while stories := [Story(row, explain=explain) for row in islice(rows, window)]:
-            yield from self._run(stories, covers)
+        while batch := list(islice(stories, window)):
+            yield from self._run(batch, covers)
 
     def one(self, story: Story, covers: int = 1) -> Result:
         """Runs a story that has other sources of text than an article.
@@ -234,13 +274,33 @@ class Summarizer:
             Its result.
 
         Example:
-            >>> summarizer.one(Story(Row(0, "a", content="", video="talk.mp4"), transcript=said))
+            >>> summarizer.one(Story(Row(0, "a", content="", video="talk.mp4"), transcript=cues))
         """
         _check_count(covers)
         [result] = self._run([story], covers)
         if isinstance(result, InputError):
             raise result
         return result
+
+    def listen(self, story: Story) -> None:
+        """Gives a story its transcript: the row's file or, if a writer needs text, what the video says.
+
+        Args:
+            story: One that has a transcript already stays as it is.
+
+        Example:
+            >>> summarizer.listen(story := Story(Row(0, "a", content="", video="talk.mp4")))
+            >>> story.text
+        """
+        row, notes = story.row, list[str]()
+        if story.transcript is None and row.transcript:
+            story.transcript = read_transcript(row.transcript)
+        elif story.transcript is None and self.writer and row.video and not row.content:
+            heard = self.transcriber(row.video)
+            story.transcript, notes = heard.cues, heard.notes
+        if self.writer and not (story.text or story.seen or notes):
+            notes = ["There is nothing to summarise, so the summary is empty."]
+        story.note(*notes)
 
     def _run(self, stories: list[Story], covers: int) -> list[Result | InputError]:
         errors: dict[Story, InputError] = {}
@@ -259,6 +319,7 @@ class Summarizer:
             return done
 
         writer, drafts = self.writer, {}
+        step(lambda batch: each_or_error(self.listen, batch), stories)
         with_text = [story for story in stories if story.text or story.seen]
         with_frames = [story for story in stories if covers and story.row.files]
         if writer:
@@ -268,12 +329,10 @@ class Summarizer:
             drafts = step(writer.write, with_text)
 
         def finish(story: Story) -> Result:
-            if writer and not (story.text or story.seen):
-                story.note("There is nothing to summarise, so the summary is empty.")
             return _result(story, drafts.get(story, Draft("")), shortlists.get(story, Shortlist()), covers)
 
         results = step(lambda batch: each_or_error(finish, batch), stories)
-        return [errors.get(story) or results[story] for story in stories]
+        return [_as_given(errors.get(story) or results[story], story) for story in stories]
 
 
 def _result(story: Story, draft: Draft, shortlist: Shortlist, covers: int) -> Result:
@@ -281,14 +340,27 @@ def _result(story: Story, draft: Draft, shortlist: Shortlist, covers: int) -> Re
     return Result(
         summary=draft.summary,
         # A transcript wanders; its summary says better what a cover should show.
-        covers=shortlist.best(story.row.content or draft.summary, covers),
+        covers=shortlist.best(story.row.content or draft.summary or story.text, covers),
         notes=story.notes,
         alternatives=list(draft.alternatives),
         article=story.text,
+        transcript=list(story.transcript or ()),
         copied=draft.copied,
         attention=story.attention,
-        inputs=story.row.files,
+        inputs=[*story.row.files, *filter(None, [story.row.transcript])],
     )
+
+
+def _as_given(outcome: Result | InputError, story: Story) -> Result | InputError:
+    """A video that came as bytes lasts as long as its covers, and no message names its temporary file."""
+    if not story.spool:
+        return outcome
+    if isinstance(outcome, InputError):
+        return InputError(story.spool.without_path(str(outcome)))
+    for cover in outcome.covers:
+        story.spool.keep_for(cover)
+    outcome.notes = [story.spool.without_path(note) for note in outcome.notes]
+    return outcome
 
 
 def _check_count(covers: int) -> None:

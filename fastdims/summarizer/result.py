@@ -1,19 +1,18 @@
 """What summarising gives, by any route, and how it is saved."""
 
-import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from fastdims.covers.cover import Cover, cover_images
+from fastdims.covers.cover import Cover
+from fastdims.covers.cropping import Aspect
 from fastdims.inference.story import Attention
 from fastdims.io.files import json_bytes
 from fastdims.io.outputs import Inputs, Outputs, write_new
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from fastdims.io.transcripts import Cue
+from fastdims.summarizer.pictures import file_names, parse_aspects, pictures_of
 
 JSON, PAGE = "summary.json", "summary.html"
 
@@ -54,6 +53,8 @@ class Result:
     """The next best summaries, when `n_best` is above 1."""
     article: str = field(default="", repr=False)
     """The text that was summarised."""
+    transcript: list[Cue] = field(default_factory=list, repr=False, kw_only=True)
+    """What is said in the video, if it was given, read from subtitles or recognised."""
     copied: list[tuple[str, float]] | None = field(default=None, repr=False)
     """The pieces of the summary, each with the share of its probability that came from copying."""
     attention: Attention | None = field(default=None, repr=False)
@@ -71,7 +72,8 @@ class Result:
             relative_to: A folder that holds the saved covers, to give their paths from there.
 
         Returns:
-            `summary` and `covers`, and those of `notes`, `alternatives` and `segments` that are not empty.
+            `summary` and `covers`, and those of `notes`, `alternatives`, `transcript` and `segments` that
+            are not empty. A transcript is there only if it has times.
 
         Example:
             >>> json.dumps(result.to_dict())
@@ -82,15 +84,25 @@ class Result:
                 return path.relative_to(relative_to).as_posix()
             return str(path) if path else None
 
-        covers = [
-            {"path": shown(cover.path), "index": cover.index, "seconds": cover.seconds, "score": cover.score}
-            for cover in self.covers
-        ]
-        fields: dict[str, Any] = {"summary": self.summary, "covers": covers}
+        def described(cover: Cover) -> dict[str, Any]:
+            own = {
+                "path": shown(cover.path),
+                "index": cover.index,
+                "seconds": cover.seconds,
+                "score": cover.score,
+            }
+            crops = {aspect: shown(path) for aspect, path in cover.crops.items()}
+            return own | {"crops": crops} if crops else own
+
+        fields: dict[str, Any] = {"summary": self.summary, "covers": list(map(described, self.covers))}
         if self.notes:
             fields["notes"] = self.notes
         if self.alternatives:
             fields["alternatives"] = self.alternatives
+        if any(cue.start is not None for cue in self.transcript):
+            fields["transcript"] = [
+                {"start": cue.start, "end": cue.end, "text": cue.text} for cue in self.transcript
+            ]
         if self.segments:
             fields["segments"] = [
                 {
@@ -103,7 +115,7 @@ class Result:
             fields["finished"] = self.finished
         return fields
 
-    def save(self, folder: Path | str, inputs: Inputs = ()) -> Path:
+    def save(self, folder: Path | str, inputs: Inputs = (), aspects: Iterable[Aspect | str] = ()) -> Path:
         """Writes `cover-1.jpg`, ..., `summary.json` and the page `summary.html`.
 
         They replace an earlier result in the folder. Any other file in their way raises `InputError` before
@@ -112,6 +124,7 @@ class Result:
         Args:
             folder: It is made if need be.
             inputs: More files to keep from harm, such as the one that the article was read from.
+            aspects: Shapes to crop each cover to. `9:16` adds `cover-1-9x16.jpg`, ...
 
         Returns:
             The page's path.
@@ -121,51 +134,55 @@ class Result:
         """
         from fastdims.summarizer.page import render
 
-        folder, images = Path(folder), cover_images(self.covers)
-        names = _cover_names(len(images))
-        with result_outputs(folder, [*self.inputs, *inputs], len(images)) as outputs:
+        def stage(name: str, data: bytes) -> Path:
+            (staged / name).write_bytes(data)
+            written.append(name)
+            return folder / name
+
+        folder, shapes = Path(folder), parse_aspects(aspects)
+        pictures = pictures_of(self.covers, shapes)
+        written: list[str] = []
+        with result_outputs(folder, [*self.inputs, *inputs], len(pictures), shapes) as outputs:
             earlier = outputs.names()
             with outputs.staging() as staged:
-                for cover, image, name in zip(self.covers, images, names, strict=False):
-                    cover.path = folder / name
-                    (staged / name).write_bytes(jpeg(image))
-                (staged / PAGE).write_bytes(render(self, images).encode())
-                (staged / JSON).write_bytes(json_bytes(self.to_dict(relative_to=folder)))
-                written = outputs.move_in(staged, [*names, PAGE, JSON])
+                for picture, stem in zip(pictures, _cover_stems(len(pictures)), strict=True):
+                    picture.save(stem, stage)
+                stage(PAGE, render(self, pictures).encode(errors="replace"))
+                stage(JSON, json_bytes(self.to_dict(relative_to=folder)))
+                outputs.move_in(staged, written)
             outputs.remove(*set(earlier).difference(written))
         return folder / PAGE
 
-    def save_covers(self, folder: Path | str) -> None:
+    def save_covers(self, folder: Path | str, aspects: Iterable[Aspect | str] = ()) -> None:
         """Writes only the covers, as `VIDEO-frame-INDEX.jpg`, and sets their `path`.
 
         Args:
             folder: Nothing in it is replaced: a name that another picture has gains a number.
+            aspects: Shapes to crop each cover to. `9:16` adds `VIDEO-frame-INDEX-9x16.jpg`.
 
         Example:
             >>> result.save_covers(".")
         """
-        for cover, image in zip(self.covers, cover_images(self.covers), strict=False):
-            assert cover.source
-            cover.path = write_new(Path(folder, f"{cover.source.stem}-frame-{cover.index}.jpg"), jpeg(image))
+        for picture in pictures_of(self.covers, parse_aspects(aspects)):
+            assert picture.cover.source
+            stem = f"{picture.cover.source.stem}-frame-{picture.cover.index}"
+            picture.save(stem, lambda name, data: write_new(Path(folder, name), data))
 
 
-def result_outputs(folder: Path, inputs: Inputs, covers: int) -> Outputs:
+def result_outputs(folder: Path, inputs: Inputs, covers: int, aspects: Sequence[Aspect] = ()) -> Outputs:
     """Where a result with this many covers will be saved. Raises InputError now if it cannot be."""
     outputs = Outputs(folder, "summarize", inputs, wait=True)
     outputs.adopt(_unrecorded_result(folder))
-    outputs.check(JSON, PAGE, *_cover_names(covers))
+    outputs.check(JSON, PAGE, *_cover_names(covers, aspects))
     return outputs
 
 
-def jpeg(image: "Image") -> bytes:
-    """A cover as its file holds it."""
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=95)
-    return file.getvalue()
+def _cover_stems(count: int) -> list[str]:
+    return [f"cover-{rank}" for rank in range(1, count + 1)]
 
 
-def _cover_names(count: int) -> list[str]:
-    return [f"cover-{rank}.jpg" for rank in range(1, count + 1)]
+def _cover_names(count: int, aspects: Sequence[Aspect] = ()) -> list[str]:
+    return [name for stem in _cover_stems(count) for name in file_names(stem, aspects)]
 
 
 def _unrecorded_result(folder: Path) -> list[str]:

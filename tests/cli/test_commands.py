@@ -71,7 +71,7 @@ def test_a_bad_file_gives_one_line(here, file, content, cause):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        ("summarize clip.mp4", "--article FILE"),
+        ("summarize", "--article FILE"),
         ("summarize --article article.txt --model nowhere", "no such model folder"),
         (f"{SUMMARIZE} --device tpu", "the device must be"),
         (f"{SUMMARIZE} --out article.txt", "article.txt"),

@@ -108,7 +108,7 @@ def test_covers_need_no_article(siglip, video, tmp_path):
 def test_with_nothing_to_say_the_summary_is_empty_and_a_note_says_so(bart, siglip, video):
     result = Summarizer.untrained(bart, siglip)(None, video)
     assert (result.summary, result.covers[0].score) == ("", None)
-    assert "nothing to summarise" in result.notes[0] and "only the clearest" in result.notes[1]
+    assert "no audio track" in result.notes[0] and "only the clearest" in result.notes[1]
 
 
 def test_set_and_config_change_a_pretrained_writers_search(bart, tmp_path):
@@ -125,7 +125,7 @@ def test_set_and_config_change_a_pretrained_writers_search(bart, tmp_path):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"writer": "best"}, "must be one of dims, pretrained, lead, none"),
+        ({"writer": "best"}, "must be one of auto, dims, pretrained, headline, lead, none"),
         ({"writer": "dims"}, "needs a trained model"),
         ({"writer": "lead", "summarizer": "bart"}, "takes --summarizer"),
         ({"model": "m", "summarizer": "bart", "image_text_model": "siglip"}, "takes --model"),

@@ -12,6 +12,7 @@ from fastdims.covers.cover import Cover
 from fastdims.inference.story import Attention
 from fastdims.summarizer.batch import summarize_manifest
 from fastdims.summarizer.page import render
+from fastdims.summarizer.pictures import Picture
 from fastdims.summarizer.result import Result
 from fastdims.training.evaluation import evaluate
 from tests.corpora import read_rows, text_model, video_model, video_rows, videos, write_rows
@@ -178,7 +179,7 @@ def test_text_stays_text_and_copied_words_are_marked(tmp_path):
     attention = Attention([text], [[1.0]], [[]], [text])
     cover = Cover(tmp_path / "<script>.jpg", 0, None, None)
     result = Result(text, [cover], [text], [text], text, [(text, 0.9), (" mine", 0.1)], attention)
-    page = Page(render(result, [Image.new("RGB", (4, 4))]))
+    page = Page(render(result, [Picture(result.covers[0], Image.new("RGB", (4, 4)), {})]))
     assert (len(page.all("script")), len(page.all("img"))) == (0, 1)
     assert page.text.count(text) == 7
     assert [mark for mark in page.all("mark") if mark] == [{"title": "90% copied"}]
