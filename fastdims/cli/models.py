@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
 
 from fastdims.cli import options
 from fastdims.cli.report import print_report, table, with_interval
+from fastdims.errors import InputError
 
 Valid = Annotated[Path | None, Option(help="The data that picks the best epoch. The default holds out 5%.")]
 Epochs = Annotated[int | None, Option(min=1, help="The default depends on the size of the corpus.")]
@@ -60,8 +61,13 @@ def train(
 
 
 def evaluate(
-    model: Annotated[str, Argument(help="A model's folder, or its Hub name as OWNER/NAME[@REVISION].")],
-    data: options.Data,
+    model_and_data: Annotated[
+        list[str],
+        Argument(
+            metavar="[MODEL] DATA",
+            help="A model's folder or OWNER/NAME[@REVISION] on the Hub; then a manifest or prepared folder.",
+        ),
+    ],
     as_json: options.Json = False,
     predictions: Annotated[
         Path | None, Option(help="Write each row's result to this JSON Lines file.")
@@ -69,28 +75,65 @@ def evaluate(
     checkpoints: Annotated[
         bool, Option("--checkpoints", help="Average the scores of the five best epochs, as the paper does.")
     ] = False,
+    untrained: Annotated[
+        bool, Option("--untrained", help="Score what `summarize` gives with no model. Leave MODEL out.")
+    ] = False,
+    headline: Annotated[
+        bool | None, Option(help="With --untrained. The default writes headlines if DATA's titles are short.")
+    ] = None,
+    writer: options.Writer = None,
+    chooser: options.Chooser = None,
+    summarizer: options.Summarizer = None,
+    image_text_model: options.ImageTextModel = None,
+    speech_model: options.SpeechModel = None,
+    speech_language: options.SpeechLanguage = None,
     config: options.Config = None,
     setting: options.Set = None,
     column: options.Columns = None,
     device: options.Device = None,
 ) -> None:
-    """Score a model's summaries and covers, beside the baselines."""
+    """Score a model's summaries and covers, or those of the pretrained models, beside the baselines."""
+    *model, data = model_and_data
+    if len(model) != (0 if untrained else 1):
+        raise BadParameter("give MODEL DATA, or --untrained DATA")
+    parts: dict[str, Any] = {
+        "writer": writer,
+        "chooser": chooser,
+        "summarizer": summarizer,
+        "image_text_model": image_text_model,
+        "speech_model": speech_model,
+        "speech_language": speech_language,
+        "headline": headline,
+    }
+    if model and (given := [name for name, value in parts.items() if value is not None]):
+        raise InputError(f"--{given[0].replace('_', '-')} goes with --untrained")
+    if untrained and checkpoints:
+        raise InputError("--checkpoints goes with a MODEL")
     changes, columns = options.changes(config, setting), options.column_names(column)
     from fastdims.runtime.distributed import process_group, rank
     from fastdims.training.evaluation import evaluate
 
     with process_group(device):
-        report = evaluate(
-            model,
-            data,
-            changes,
-            checkpoints=checkpoints,
-            predictions=predictions,
-            columns=columns,
-            device=device,
-        )
+        common: dict[str, Any] = {"predictions": predictions, "columns": columns, "device": device}
+        if untrained:
+            report = _evaluate_untrained(Path(data), parts | changes, **common)
+        else:
+            report = evaluate(model[0], Path(data), changes, checkpoints=checkpoints, **common)
         if rank() == 0:
             print_report(report, as_json, _blocks)
+
+
+def _evaluate_untrained(
+    data: Path, parts: dict[str, Any], predictions: Path | None, columns: dict[str, str], device: str | None
+) -> dict[str, Any]:
+    from fastdims.summarizer import Summarizer
+    from fastdims.summarizer.evaluation import evaluate_summarizer, has_headlines
+
+    if parts["headline"] is None:
+        parts["headline"] = parts["writer"] != "none" and has_headlines(data, columns)
+    summarizer = Summarizer.untrained(device=device, **parts)
+    report = evaluate_summarizer(summarizer, data, predictions=predictions, columns=columns, device=device)
+    return report | {"headline": parts["headline"]}
 
 
 def ablate(
@@ -145,5 +188,7 @@ def _counts(report: dict[str, Any]) -> Iterator[str]:
         yield f"{report['unmatched_covers']:,} whose cover matches no candidate"
     if report["skipped"]:
         yield f"{report['skipped']:,} skipped"
-    if report["checkpoints"] > 1:
+    if report.get("headline"):
+        yield "written as headlines"
+    if report.get("checkpoints", 1) > 1:
         yield f"mean of the {report['checkpoints']} best epochs"

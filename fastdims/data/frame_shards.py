@@ -103,6 +103,10 @@ class FrameEncoder:
         }
         write_bytes(path, safetensors.torch.save(tensors, {"summary": json.dumps(summary)}))
 
+    def label(self, row: Row) -> int:
+        """The index of a row's cover among its candidates, or -1 if its cover image is like none of them."""
+        return self._labelled(row, self._reader.read([row])).cover
+
     def _read(
         self, rows: Sequence[Row], advance: Advance
     ) -> tuple[Found, dict[int, _Usable], dict[int, str]]:

@@ -27,6 +27,10 @@ def text_rank(article: str, damping: float = 0.85) -> str:
     return sentences[ranks.round(9).argmax()]
 
 
+EXTRACTS = {"Lead": lead, "TextRank": text_rank}
+"""By their names in a report."""
+
+
 def chance(frame_count: np.ndarray) -> np.ndarray:
     """A score for each position [N], all equal. `frame_count` [rows] has each row's number of candidates."""
     return np.zeros(frame_count.max())

@@ -101,7 +101,7 @@ def evaluate(
     trained, chosen = ModelFolder.open(at_revision(model, revision)), pick_device(device)
     folder = trained.for_inference(settings or {})
     if predictions:
-        check_file(Path(predictions), [data], is_own=_holds_predictions)
+        check_file(Path(predictions), [data], is_own=holds_predictions)
     files = kept_checkpoints(folder.path) if checkpoints else [folder.path / WEIGHTS]
     loaded = LoadedModel(folder, folder.weights(files[0]), chosen, model_class)
     prepared = prepared_for(
@@ -125,11 +125,9 @@ def evaluate(
     labelled = (dataset.cover >= 0) & (best.cover is not None)
     counts, covers = dataset.frame_count[labelled], dataset.cover[labelled]
     if with_baselines and folder.settings.model.summary:
-        systems["Lead"] = _score_extract(baselines.lead, dataset, rows)
-        systems["TextRank"] = _score_extract(baselines.text_rank, dataset, rows)
+        systems |= {name: _score_extract(one, dataset, rows) for name, one in baselines.EXTRACTS.items()}
     if with_baselines and len(covers):
-        systems["Chance"] = _score_positions(baselines.chance(counts), counts, covers)
-        systems["Best position"] = _score_positions(baselines.best_position(counts, covers), counts, covers)
+        systems |= cover_baselines(counts, covers)
     candidates = counts if len(covers) else dataset.frame_count
     return {
         "rows": len(rows),
@@ -179,7 +177,21 @@ def score_model(model: LoadedModel, folder: ModelFolder, dataset: Dataset, rows:
     return Scores(_table(summary), _table(cover), _joined(predictions))
 
 
-def _holds_predictions(path: Path) -> bool:
+def summary_scores(titles: Sequence[str], summaries: Sequence[str]) -> np.ndarray:
+    """[pairs, SUMMARY_METRICS]."""
+    by_word, by_character = rouge(titles, summaries, "word"), rouge(titles, summaries, "character")
+    return 100 * np.hstack([by_word[..., 2], by_character[..., 2]])
+
+
+def cover_baselines(counts: np.ndarray, covers: np.ndarray) -> dict[str, Scores]:
+    """By name, from each labelled row's number of candidates and its true cover."""
+    return {
+        "Chance": _score_positions(baselines.chance(counts), counts, covers),
+        "Best position": _score_positions(baselines.best_position(counts, covers), counts, covers),
+    }
+
+
+def holds_predictions(path: Path) -> bool:
     """Whether each line has just the fields that `score_model` gives, as no manifest's do."""
     of_summary, of_cover = {"id", "summary", "reference"}, {"id", "cover_index", "cover_scores"}
     forms = [of_summary, of_cover, of_summary | of_cover, {"id"}]
@@ -220,8 +232,7 @@ def _my_share(dataset: Dataset, rows: np.ndarray, doing: str) -> Iterator[tuple[
 
 def _rouge(window: dict[int, Row], summaries: list[str]) -> dict[int, np.ndarray]:
     titles = [row.title for row in window.values()]
-    f1 = np.hstack([rouge(titles, summaries, "word")[..., 2], rouge(titles, summaries, "character")[..., 2]])
-    return dict(zip(window, 100 * f1, strict=True))
+    return dict(zip(window, summary_scores(titles, summaries), strict=True))
 
 
 def _joined(by_row: dict[int, Any]) -> list[Any]:
