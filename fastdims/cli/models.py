@@ -9,6 +9,7 @@ from typer import Argument, BadParameter, Option
 from fastdims.cli import options
 from fastdims.cli.report import print_report, table, with_interval
 from fastdims.errors import InputError
+from fastdims.settings import Settings
 
 Valid = Annotated[Path | None, Option(help="The data that picks the best epoch. The default holds out 5%.")]
 Epochs = Annotated[int | None, Option(min=1, help="The default depends on the size of the corpus.")]
@@ -131,8 +132,15 @@ def _evaluate_untrained(
 
     if parts["headline"] is None:
         parts["headline"] = parts["writer"] != "none" and has_headlines(data, columns)
-    summarizer = Summarizer.untrained(device=device, **parts)
-    report = evaluate_summarizer(summarizer, data, predictions=predictions, columns=columns, device=device)
+    sampling = {key: parts.pop(key) for key in list(parts) if key.startswith("frames.")}
+    report = evaluate_summarizer(
+        Summarizer.untrained(device=device, **parts),
+        data,
+        frames=Settings().change(sampling).frames if sampling else None,
+        predictions=predictions,
+        columns=columns,
+        device=device,
+    )
     return report | {"headline": parts["headline"]}
 
 

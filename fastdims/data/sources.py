@@ -29,11 +29,16 @@ def read_source(
     """
     if not path.is_dir():
         return read_manifest(path, columns, need_title=need_title, need_article=False)
-    if (path / INDEX).exists() or any((path / SHARDS).glob("text-*.safetensors")):
+    if is_prepared(path):
         return Prepared.open(path).rows()
     if columns:
         raise InputError(f"{path}: a folder has no columns to name with --column")
     return _folder_rows(path)
+
+
+def is_prepared(path: Path) -> bool:
+    """Whether `fastdims prepare` has written to a folder, even if it did not finish."""
+    return (path / INDEX).exists() or any((path / SHARDS).glob("text-*.safetensors"))
 
 
 def _folder_rows(folder: Path) -> Iterator[Row | BadRow]:

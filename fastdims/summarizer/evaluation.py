@@ -16,7 +16,8 @@ from fastdims.backbones.description import BackboneDescription
 from fastdims.data.candidates import require, sampler_of
 from fastdims.data.frame_shards import FrameEncoder
 from fastdims.data.manifest import BadRow, Row, report
-from fastdims.data.sources import read_source
+from fastdims.data.shards import Prepared
+from fastdims.data.sources import is_prepared, read_source
 from fastdims.errors import InputError
 from fastdims.inference.story import Story, each_or_error
 from fastdims.io.files import json_line, write_bytes
@@ -35,7 +36,6 @@ from fastdims.video import read_frames
 
 SYSTEM = "Untrained"
 
-_FRAMES = FrameSettings()
 _WINDOW = 16  # rows whose candidates are on the disk at once
 _LONGEST_HEADLINE = 20  # words
 
@@ -76,18 +76,21 @@ def evaluate_summarizer(
     summarizer: Summarizer,
     data: Path | str,
     *,
+    frames: FrameSettings | None = None,
     predictions: Path | str | None = None,
     columns: Mapping[str, str] | None = None,
     device: str | None = None,
 ) -> dict[str, Any]:
     """Scores a summarizer's summaries and covers, beside the baselines.
 
-    A row's candidates are those that a model with the default settings would rank: its `frames`, or ten even
-    frames of its video. Their rank is their order as covers, so the rules on blurred and blank frames count.
+    A row's candidates are those that a trained model would rank: its `frames`, or some frames of its video.
+    Their rank is their order as covers, so the rules on blurred and blank frames count.
 
     Args:
         summarizer: With no writer, only covers are scored and rows need no title.
         data: A manifest or a prepared folder.
+        frames: Which frames of a video are the candidates, and the backbone that matches a `cover` image with
+            them. By default those of the prepared folder, or else ten even ones.
         predictions: A JSON Lines file for each row's result. Only an earlier such file is replaced.
         columns: The manifest's names for fields, as in `{"content": "story"}`.
         device: Where `cover` images are matched with the candidates.
@@ -106,7 +109,8 @@ def evaluate_summarizer(
         rows = read_source(data, columns, need_title=summarizer.writer is not None)
         return islice(rows, distributed.rank(), None, distributed.world_size())
 
-    run, rows = _Run(summarizer, pick_device(device)), my_share()
+    frames = frames or (Prepared.open(data).frames if is_prepared(data) else None) or FrameSettings()
+    run, rows = _Run(summarizer, frames, pick_device(device)), my_share()
     with progress("Evaluating", sum(1 for _ in my_share())) as advance:
         while window := list(islice(rows, _WINDOW)):
             run.bad += [row for row in window if isinstance(row, BadRow)]
@@ -126,6 +130,7 @@ def evaluate_summarizer(
 @dataclass
 class _Run:
     summarizer: Summarizer
+    frames: FrameSettings
     device: torch.device
     scored: dict[int, _Scored] = field(default_factory=dict)
     """By the row's number."""
@@ -143,25 +148,25 @@ class _Run:
 
     @cached_property
     def _encoder(self) -> FrameEncoder:
-        return FrameEncoder(_FRAMES, BackboneDescription.of(_FRAMES.backbone), self.device)
+        return FrameEncoder(self.frames, BackboneDescription.of(self.frames.backbone), self.device)
 
     def _story(self, row: Row, folder: Path) -> Story:
         """The row with its candidates as image files and its cover as their index, or else with neither."""
+        if self.summarizer.writer and not row.title:
+            raise InputError("it has no title")
+        if row.features:  # only a model that was trained on them can rank them
+            row = row._replace(features="", cover="", cover_index=-1)
         self.summarizer.listen(story := Story(row))
         label, images = row.cover_index, list(row.frames)
-        if row.features:
-            label = -1  # only a model that was trained on them can rank them
-        elif label < 0 and row.cover:
+        if label < 0 and row.cover:
             label = self._encoder.label(row)
         if label >= 0 and row.video:
-            for index, frame in enumerate(read_frames(row.video, sampler_of(_FRAMES)).data):
+            for index, frame in enumerate(read_frames(row.video, sampler_of(self.frames)).data):
                 images.append(str(folder / f"{row.number}-{index}.bmp"))
                 to_image(frame).save(images[-1])
         if label >= len(images):
             raise InputError(f"cover_index is {label}, but its {len(images)} candidates count from 0")
-        story.row = row._replace(
-            video="", features="", frames=images if label >= 0 else (), cover_index=label
-        )
+        story.row = row._replace(video="", frames=images if label >= 0 else (), cover_index=label)
         return story
 
     def _scored(self, row: Row, result: Result) -> _Scored:

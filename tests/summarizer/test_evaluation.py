@@ -7,8 +7,6 @@ import pytest
 from PIL import Image
 
 from fastdims import Summarizer
-from fastdims.settings import FrameSettings
-from fastdims.summarizer import evaluation
 from fastdims.summarizer.evaluation import evaluate_summarizer, has_headlines
 from tests.corpora import fastdims as command
 from tests.corpora import read_rows, text_model, text_rows, write_rows
@@ -65,8 +63,7 @@ def test_the_baselines_are_those_beside_a_trained_model(tmp_path):
     assert "20 rows, written as headlines" in command("evaluate", *PLAIN, data).out
 
 
-def test_a_videos_candidates_are_ten_even_frames_and_its_subtitles_are_its_text(tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "_FRAMES", FrameSettings("pixels"))
+def test_a_videos_candidates_are_ten_even_frames_and_its_subtitles_are_its_text(tmp_path):
     (tmp_path / "said.srt").write_text("1\n00:00:00,100 --> 00:00:00,900\nThe ferry left.\n")
     write_video(
         tmp_path / "v.mkv", [BLACK] * 18 + [scene(1)] * 3 + [BLACK] * 9, subtitles=tmp_path / "said.srt"
@@ -80,10 +77,19 @@ def test_a_videos_candidates_are_ten_even_frames_and_its_subtitles_are_its_text(
     data = write_rows(
         tmp_path / "rows.jsonl", [{"video": "v.mkv", "title": "The ferry left", **c} for c in covers]
     )
-    report = evaluate_summarizer(Summarizer.load(writer="lead", chooser="clearest"), data)
+    report = json.loads(command("evaluate", *PLAIN, data, "--json", "--set=backbone=pixels").out)
     counts = [report[name] for name in ("cover_rows", "unmatched_covers", "skipped", "most_candidates")]
     assert counts == [2, 1, 1, 10]
     assert (means(report, "Untrained")["recall@1"], means(report, "Untrained")["word_rougeL"]) == (1, 100)
+
+
+def test_prepared_data_keeps_its_own_candidates(tmp_path):
+    write_video(tmp_path / "v.mp4", [BLACK] * 20 + [scene(1)] * 10)
+    row = {"content": "Rain.", "title": "Rain", "video": "v.mp4", "cover_index": 2}
+    data, prepared = write_rows(tmp_path / "rows.jsonl", [row]), tmp_path / "prepared"
+    command("prepare", data, "--out", prepared, "--backbone=pixels", "--set=count=3")
+    report = json.loads(command("evaluate", *PLAIN, prepared, "--json").out)
+    assert (report["most_candidates"], means(report, "Untrained")["recall@1"]) == (3, 1)
 
 
 def test_the_first_in_rank_is_the_cover_that_summarize_gives(bart, siglip, tmp_path):
