@@ -11,7 +11,7 @@ from fastdims.cli.report import print_report, table, with_interval
 from fastdims.cli.summarize import deliver, print_result
 from fastdims.errors import InputError
 from fastdims.runtime.progress import log
-from fastdims.settings import DEFAULT_SUMMARIZER, ConceptConfig, ConceptSummarySettings
+from fastdims.settings import DEFAULT_SPEECH_MODEL, DEFAULT_SUMMARIZER, ConceptConfig, ConceptSummarySettings
 from fastdims.settings.concepts import DEFAULT_CONCEPT_ENCODER
 
 if TYPE_CHECKING:
@@ -133,9 +133,7 @@ def summarize(
     video: Path,
     model: Annotated[str | None, Option(help="A folder from `concepts train`, or a hub name.")] = None,
     concept_list: Annotated[Path | None, Option("--concepts", help="Your own concepts, one a line.")] = None,
-    transcript: Annotated[
-        Path | None, Option(help="Text, SRT or WebVTT; else the video's subtitles.")
-    ] = None,
+    transcript: options.Transcript = None,
     segments: Annotated[
         str | None, Option(help="Times such as 0-12,0:12-1:30, or a file of them; else the video's shots.")
     ] = None,
@@ -144,9 +142,13 @@ def summarize(
     ] = None,
     incremental: Annotated[bool, Option("--incremental", help="Print a summary after each segment.")] = False,
     out: Annotated[Path | None, Option(help="A folder for the covers, the JSON and the HTML page.")] = None,
-    covers: Annotated[int | None, Option(min=0, max=100, help="The default is 1 with --out, else 0.")] = None,
+    covers: Annotated[int | None, Option(min=0, max=100, help="By default 1 with --out or --aspect.")] = None,
+    headline: options.Headline = False,
+    aspect: options.Aspects = None,
     encoder: Encoder = None,
     summarizer: Summarizer = None,
+    speech_model: options.SpeechModel = None,
+    speech_language: options.SpeechLanguage = None,
     top: Top = None,
     beams: Beams = None,
     as_json: options.Json = False,
@@ -165,13 +167,18 @@ def summarize(
     settings = ConceptSummarySettings().change(changes)
     from fastdims import concepts
     from fastdims.io.segments import segments_option
+    from fastdims.speech import Transcriber
+    from fastdims.summarizer.pictures import parse_aspects
     from fastdims.summarizer.result import result_outputs
 
+    aspects = parse_aspects(aspect or ())
     if covers is None:
-        covers = 1 if out else 0
+        covers = 1 if out or aspects else 0
+    if aspects and not covers:
+        raise InputError("--aspect crops covers, and there will be none")
     inputs = [video, transcript, concept_list, config, Path(segments) if segments else None]
     if out:  # refused before any model loads
-        result_outputs(out, inputs, covers)
+        result_outputs(out, inputs, covers, aspects)
     times = segments_option(segments, video_id or video.stem) if segments else None
     cues = concepts.read_transcript(transcript) if transcript else None
     own_concepts = concepts.read_concepts(concept_list) if concept_list else []
@@ -181,25 +188,35 @@ def summarize(
             loaded.set_concepts(own_concepts)
     else:
         loaded = concepts.ConceptModel.untrained(own_concepts, encoder or DEFAULT_CONCEPT_ENCODER, device)
-    pipeline = _pipeline(loaded, model, summarizer, settings)
+    pipeline = _pipeline(loaded, model, summarizer, settings, headline)
+    pipeline.transcriber = Transcriber(speech_model or DEFAULT_SPEECH_MODEL, device, speech_language)
     if incremental:
         for result in pipeline.stream(video, cues, times, covers):
             if not result.finished:
                 print_result(result, as_json)
     else:
         result = pipeline(video, cues, times, covers)
-    deliver(result, out, as_json, inputs)
+    deliver(result, out, as_json, inputs, aspects)
 
 
 def _pipeline(
-    model: "ConceptModel", folder: str | None, summarizer: str | None, settings: ConceptSummarySettings
+    model: "ConceptModel",
+    folder: str | None,
+    summarizer: str | None,
+    settings: ConceptSummarySettings,
+    headline: bool = False,
 ) -> "ConceptSummarizer":
-    from fastdims.concepts.summarizer import ConceptSummarizer, summarizer_of
-    from fastdims.writers.pretrained import TextSummarizer
+    from fastdims.concepts.summarizer import ConceptSummarizer, load_writers, summarizer_of
 
     model.leniency = settings.leniency
-    name = summarizer or (summarizer_of(folder) if folder else DEFAULT_SUMMARIZER)
-    return ConceptSummarizer(model, TextSummarizer(name, model.encoder.device, settings.search), settings.top)
+    writers = load_writers(
+        model.encoder.device,
+        named=summarizer,
+        default=summarizer_of(folder) if folder else DEFAULT_SUMMARIZER,
+        decoding=settings.search,
+        headline=headline,
+    )
+    return ConceptSummarizer(model, writers.first, settings.top, fallback=writers.fallback)
 
 
 def _accuracy(scores: dict[str, Any]) -> str:

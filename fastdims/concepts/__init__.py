@@ -6,8 +6,9 @@ After Bhattacharyya et al., "Sample Efficient Multimodal Semantic Augmentation f
 from fastdims.concepts.dataset import Step, Video, read_concepts, read_dataset
 from fastdims.concepts.evaluation import evaluate_concepts, evaluate_summaries
 from fastdims.concepts.fine_tuning import fine_tune
+from fastdims.concepts.incremental import IncrementalSummary
 from fastdims.concepts.model import Concept, ConceptModel
-from fastdims.concepts.summarizer import ConceptSummarizer, IncrementalSummary
+from fastdims.concepts.summarizer import ConceptSummarizer
 from fastdims.concepts.training import train
 from fastdims.io.segments import read_segments
 from fastdims.io.transcripts import Cue, read_subtitle_stream, read_transcript

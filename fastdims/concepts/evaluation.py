@@ -71,7 +71,7 @@ def evaluate_summaries(summarizer: ConceptSummarizer, videos: Sequence[Video]) -
     spoken = [(video, text) for video in videos if video.shown_steps and (text := video.spoken())]
     if not spoken:
         raise InputError("no video has both frames and a transcript to summarise")
-    videos, write = [video for video, _ in spoken], summarizer.summarizer
+    videos, write = [video for video, _ in spoken], summarizer.encoder_decoder
     texts = [write.checked(text, f"the transcript of {video.id}") for video, text in spoken]
     prompts = condition_prompts(summarizer.model, videos, summarizer.top)
     summaries = {condition: write(texts, own) for condition, own in prompts.items()}

@@ -2,35 +2,37 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from fastdims.concepts.dataset import as_prose
-from fastdims.concepts.features import middle_frames
+from fastdims.concepts.incremental import IncrementalSummary
 from fastdims.concepts.model import Concept, ConceptModel
+from fastdims.concepts.segments import middle_frames, single_frames, with_short_shots_joined
 from fastdims.covers.matching import ImageTextChooser
 from fastdims.data.manifest import Row
 from fastdims.errors import InputError
+from fastdims.inference.parts import Options
 from fastdims.inference.story import Story
 from fastdims.io.segments import Segment, segment_of
-from fastdims.io.transcripts import Cue, by_segment, joined, plain_cues, read_subtitle_stream
+from fastdims.io.transcripts import Cue, by_segment, plain_cues
 from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
-from fastdims.settings.concepts import FRAMES_PER_SEGMENT
+from fastdims.speech import Transcriber
 from fastdims.store.hub import at_revision, model_folder
 from fastdims.store.layout import SUMMARIZER_FOLDER
 from fastdims.summarizer import Result, Summarizer
 from fastdims.summarizer.result import Seen
 from fastdims.video import probe
 from fastdims.video.shots import detect_shots
-from fastdims.writers.pretrained import ALREADY_SHORT, SPAN, Encoded, TextSummarizer
+from fastdims.writers.auto import AutoWriter
+from fastdims.writers.pretrained import TextSummarizer
 from fastdims.writers.writer import Draft, Writer
 
 _WANTED_CONCEPTS = 9  # about the steps of a recipe
-_RECENT_CHARACTERS = 2000
 
 
 def prompt_of(concepts: Iterable[Sequence[Concept]]) -> str:
@@ -49,13 +51,46 @@ def summarizer_of(folder_or_hub_id: Path | str) -> str:
     return str(own) if (own / "config.json").is_file() else DEFAULT_SUMMARIZER
 
 
+class Writers(NamedTuple):
+    """The writer to try first, and the one for a transcript that it cannot read."""
+
+    first: Writer
+    fallback: Writer | None = None
+
+
+def load_writers(
+    device: torch.device,
+    *,
+    named: str | None = None,
+    default: str = DEFAULT_SUMMARIZER,
+    decoding: Decoding | None = None,
+    headline: bool = False,
+) -> Writers:
+    """A model that the user `named` writes everything. Otherwise `default` writes the summaries that it can."""
+    search = {key: value for key, value in asdict(decoding or Decoding()).items() if value is not None}
+    automatic = AutoWriter.load(Options(device, summarizer=named, search=search, headline=headline))
+    if named or headline:
+        return Writers(automatic)
+    return Writers(TextSummarizer(default, device, decoding), fallback=automatic)
+
+
+class _Inputs(NamedTuple):
+    story: Story
+    writer: Writer
+    segments: list[Segment]
+    frames: Iterator[Tensor]  # of each segment
+
+
 class ConceptSummarizer:
     """Summarises a video from its transcript and the concepts seen in it. Several threads may share one.
 
     Args:
         model: Names what each segment shows. Its image-text model also chooses the covers.
-        summarizer: By default BART, on the model's device.
+        summarizer: Any writer. By default BART, and for other languages what `Summarizer.untrained` takes.
         top: The most concepts to take from a segment. None means `per_segment`, or one in a stream.
+        headline: Have the default writer give a headline in place of a summary.
+        fallback: Writes where `summarizer` cannot read the transcript, which is otherwise refused.
+        transcriber: Finds what is said where no transcript is given. By default, with Whisper.
 
     Example:
         >>> summarizer = ConceptSummarizer(ConceptModel.untrained(["a rocket lifts off", "a crowd cheers"]))
@@ -63,12 +98,31 @@ class ConceptSummarizer:
     """
 
     def __init__(
-        self, model: ConceptModel, summarizer: TextSummarizer | None = None, top: int | None = None
+        self,
+        model: ConceptModel,
+        summarizer: Writer | None = None,
+        top: int | None = None,
+        *,
+        headline: bool = False,
+        fallback: Writer | None = None,
+        transcriber: Transcriber | None = None,
     ) -> None:
         if top is not None and top < 1:
             raise InputError(f"top must be at least 1, not {top}")
+        if summarizer and headline:
+            raise InputError("headline is for the default writer: leave it out, or the summarizer")
+        device = model.encoder.device
+        writers = Writers(summarizer) if summarizer else load_writers(device, headline=headline)
         self.model, self.top = model, top
-        self.summarizer = summarizer or TextSummarizer(device=model.encoder.device)
+        self.summarizer, self.fallback = writers.first, fallback or writers.fallback
+        self.transcriber = transcriber or Transcriber(device=device)
+
+    @property
+    def encoder_decoder(self) -> TextSummarizer:
+        """`summarizer`, for a live feed or an evaluation, which take no other kind of writer."""
+        if not isinstance(self.summarizer, TextSummarizer):
+            raise InputError(f"this needs an encoder-decoder summariser, such as {DEFAULT_SUMMARIZER}")
+        return self.summarizer
 
     @classmethod
     def from_pretrained(
@@ -80,6 +134,8 @@ class ConceptSummarizer:
         decoding: Decoding | None = None,
         top: int | None = None,
         revision: str | None = None,
+        headline: bool = False,
+        transcriber: Transcriber | None = None,
     ) -> Self:
         """Loads what `fastdims concepts train` wrote.
 
@@ -90,6 +146,8 @@ class ConceptSummarizer:
             decoding: Changes to the summariser's search.
             top: The most concepts to take from a segment.
             revision: A branch, tag or commit of a concept model on the Hub.
+            headline: Write a headline in place of a summary.
+            transcriber: Finds what is said where no transcript is given.
 
         Returns:
             The summarizer.
@@ -99,8 +157,14 @@ class ConceptSummarizer:
         """
         folder_or_hub_id = at_revision(folder_or_hub_id, revision)
         model = ConceptModel.from_pretrained(folder_or_hub_id, device)
-        writer = TextSummarizer(summarizer or summarizer_of(folder_or_hub_id), device, decoding)
-        return cls(model, writer, top)
+        writers = load_writers(
+            model.encoder.device,
+            named=summarizer,
+            default=summarizer_of(folder_or_hub_id),
+            decoding=decoding,
+            headline=headline,
+        )
+        return cls(model, writers.first, top, fallback=writers.fallback, transcriber=transcriber)
 
     def __call__(
         self,
@@ -113,7 +177,7 @@ class ConceptSummarizer:
 
         Args:
             video: Its file.
-            transcript: Text, or cues. By default the video's own subtitles.
+            transcript: Text, or cues. By default the video's subtitles, or else its recognised speech.
             segments: Their starts and ends, in seconds. By default the video's shots.
             covers: The most covers to give. They are matched with the summary.
 
@@ -123,11 +187,10 @@ class ConceptSummarizer:
         Example:
             >>> summarizer("dinner.mp4", read_transcript("dinner.vtt"), segments=[(0, 40), (40, 95)])
         """
-        cues, segments = self._inputs(video, transcript, segments)
-        frames = middle_frames(video, segments, self.model.encoder.image_side)
+        story, writer, segments, frames = self._inputs(video, transcript, segments)
         embeddings = self.model.embed_segments(frames, len(segments))
         concepts = self.model.nearest(embeddings, self.top or per_segment(self.model, len(segments)))
-        return self._result(self.summarizer, video, cues, segments, concepts, covers)
+        return self._result(writer, story, list(map(Seen, segments, concepts)), covers)
 
     def stream(
         self,
@@ -151,18 +214,18 @@ class ConceptSummarizer:
             >>> for result in summarizer.stream("dinner.mp4"):
             ...     print(result.summary)
         """
-        cues, segments = self._inputs(video, transcript, segments)
-        so_far = self.incremental()
-        frames = middle_frames(video, segments, self.model.encoder.image_side)
-        for shown, said in zip(frames, by_segment(cues, segments), strict=True):
+        story, writer, segments, frames = self._inputs(video, transcript, segments)
+        is_encoder_decoder = writer is self.summarizer and isinstance(writer, TextSummarizer)
+        so_far = self.incremental() if is_encoder_decoder else _Rewritten(self, writer, story)
+        for shown, said in zip(frames, by_segment(story.transcript or (), segments), strict=True):
             summary = so_far.add(shown, said)
             seen = list(map(Seen, segments, so_far.concepts))
             if len(seen) < len(segments):
                 yield Result(summary, segments=seen, finished=False)
             else:
-                yield self._result(_AlreadyWritten(summary), video, cues, segments, so_far.concepts, covers)
+                yield self._result(_AlreadyWritten(summary), story, seen, covers)
 
-    def incremental(self) -> "IncrementalSummary":
+    def incremental(self) -> IncrementalSummary:
         """Starts a summary of a live feed.
 
         Returns:
@@ -175,35 +238,68 @@ class ConceptSummarizer:
 
     def _inputs(
         self, video: Path | str, transcript: str | Sequence[Cue] | None, segments: Sequence[Segment] | None
-    ) -> tuple[Sequence[Cue], list[Segment]]:
-        if transcript is None:
-            transcript = read_subtitle_stream(video)
-        cues = plain_cues(transcript) if isinstance(transcript, str) else transcript
-        self.summarizer.checked(joined(cues), "the transcript")  # refused before the frames are read
-        if segments is None:
-            return cues, detect_shots(video)
-        if not segments:
+    ) -> _Inputs:
+        """Bad input is refused before the slow work that would follow it."""
+        if segments is not None and not segments:
             raise InputError("there are no segments: pass None to split the video at its cuts")
-        return cues, sorted(segment_of(times, f"segment {n}") for n, times in enumerate(segments, 1))
-
-    def _result(
-        self,
-        writer: Writer,
-        video: Path | str,
-        cues: Sequence[Cue],
-        segments: list[Segment],
-        concepts: list[list[Concept]],
-        covers: int,
-    ) -> Result:
-        row = Row(number=0, id="0", content="", video=os.fspath(video))
-        story = Story(row, transcript=cues, seen=prompt_of(concepts))
+        given = sorted(segment_of(times, f"segment {n}") for n, times in enumerate(segments or (), 1))
+        story = Story(Row(number=0, id="0", content="", video=os.fspath(video)))
         story.note(*probe(video).notes)
+        if transcript is None:
+            heard = self.transcriber(video)
+            transcript = heard.cues
+            story.note(*heard.notes)
+        story.transcript = plain_cues(transcript) if isinstance(transcript, str) else transcript
+        writer = self._writer_for(story)
+
+        # A trained model has learned from three middle frames. To any other they are nearly one picture.
+        if given or self.model.trained_on:
+            chosen, read = given or detect_shots(video), middle_frames
+        else:
+            chosen, read = with_short_shots_joined(detect_shots(video)), single_frames
+        return _Inputs(story, writer, chosen, read(video, chosen, self.model.encoder.image_side))
+
+    def _writer_for(self, story: Story) -> Writer:
+        if story.text:
+            try:
+                self.summarizer.check(story)
+            except InputError:
+                if not self.fallback:
+                    raise
+                self.fallback.check(story)
+                return self.fallback
+        return self.summarizer
+
+    def _result(self, writer: Writer, story: Story, seen: list[Seen], covers: int) -> Result:
+        story.seen = prompt_of(concepts for _, concepts in seen)
         if not story.seen:
             story.note("The video shows none of the concepts.")
-        elif not story.transcript:
+        elif not story.text:
             story.note("There is no transcript, so the summary rests on the concepts alone.")
-        pipeline = Summarizer(writer, ImageTextChooser(self.model.encoder))
-        return replace(pipeline.one(story, covers), segments=list(map(Seen, segments, concepts)))
+        pipeline = Summarizer(writer, ImageTextChooser(self.model.encoder), self.transcriber)
+        return replace(pipeline.one(story, covers), segments=seen)
+
+
+class _Rewritten:
+    """As `IncrementalSummary`, for a writer that keeps no states: it writes afresh when there is more to read."""
+
+    def __init__(self, parent: ConceptSummarizer, writer: Writer, whole: Story) -> None:
+        self._parent, self._writer = parent, writer
+        self._story = replace(whole, transcript=[])
+        self._summary = ""
+        self.concepts: list[list[Concept]] = []
+
+    def add(self, frames: Tensor, transcript: str) -> str:
+        self.concepts += self._parent.model.predict([frames], self._parent.top or 1)
+        seen = prompt_of(self.concepts)
+        if transcript or seen != self._story.seen:
+            cues = [*(self._story.transcript or ()), *plain_cues(transcript)]
+            self._story = replace(self._story, transcript=cues, seen=seen)
+            [draft] = self._writer.write([self._story])
+            if isinstance(draft, InputError):
+                raise draft
+            self._summary = draft.summary
+        return self._summary
 
 
 @dataclass
@@ -218,61 +314,3 @@ class _AlreadyWritten(Writer):
 
     def write(self, stories: Sequence[Story]) -> list[Draft]:
         return [Draft(self.summary)] * len(stories)
-
-
-class IncrementalSummary:
-    """The summary of one feed. Each segment is encoded once; only the decoder runs over all that came before.
-
-    Args:
-        parent: Has the models. Many feeds may share one.
-
-    Example:
-        >>> so_far = summarizer.incremental()
-        >>> for frames, said in live_feed:
-        ...     print(so_far.add(frames, said))
-    """
-
-    def __init__(self, parent: ConceptSummarizer) -> None:
-        self._model, self._summarizer, self._top = parent.model, parent.summarizer, parent.top or 1
-        self.summary = ""
-        self.concepts: list[list[Concept]] = []
-        """Of each segment so far."""
-        self._named: set[str] = set()
-        self._encoded: list[Encoded] = []
-        self._recent = ""
-
-    @torch.no_grad()
-    def add(self, frames: Tensor | None = None, transcript: str = "") -> str:
-        """Takes in the next segment. One that is refused leaves the summary as it was.
-
-        Args:
-            frames: uint8 RGB [N, 3, H, W], of which the middle three are looked at.
-            transcript: What is said in it, in whole sentences.
-
-        Returns:
-            The summary so far, which is empty until something has been said or seen.
-
-        Example:
-            >>> so_far.add(frames, "Now chop the onions.")
-        """
-        summarizer = self._summarizer
-        summarizer.checked(f"{self._recent} {transcript}", "the transcript")  # a few words tell no language
-        concepts = []
-        if frames is not None:
-            first = max(0, (len(frames) - FRAMES_PER_SEGMENT + 1) // 2)
-            [concepts] = self._model.predict([frames[first : first + FRAMES_PER_SEGMENT]], self._top)
-        self.concepts.append(concepts)
-        prompt = prompt_of([[concept for concept in concepts if concept.text not in self._named]])
-        self._named.update(concept.text for concept in concepts)
-        if not (text := f"{prompt} {transcript}".strip()):
-            return self.summary
-        encoded = summarizer.encode(transcript, prompt)
-        if self._encoded and sum(map(len, self._encoded)) + len(encoded) > SPAN * summarizer.limit:
-            self._encoded = [summarizer.encode(self.summary)]  # bounds a step's cost in an endless stream
-        self._encoded.append(encoded)
-        self._recent = f"{self._recent} {text}"[-_RECENT_CHARACTERS:].strip()
-        if summarizer.reader.count(self._recent) < ALREADY_SHORT:
-            self.summary = self._recent
-        else:
-            self.summary = summarizer.decode(self._encoded)
-        return self.summary
