@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fastdims.errors import InputError
+from fastdims.io.folders import SUBTITLE_SUFFIXES, VIDEO_SUFFIXES, names_a_transcript
 from fastdims.io.records import fields
 from fastdims.io.segments import Segment, has_steps, segment_of, steps_of
 from fastdims.io.tables import JSON_SUFFIXES, TABLE_SUFFIXES, NoHeader, looks_like_json, read_values
@@ -18,9 +19,6 @@ from fastdims.settings.concepts import FRAMES_PER_SEGMENT
 from fastdims.text.words import clean
 
 MAX_CONCEPTS = 200_000
-_VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi", ".m4v")
-_TRANSCRIPT_SUFFIXES = (".srt", ".vtt", ".ass", ".ssa", ".sbv", ".ttml", ".dfxp", ".smi", ".txt")
-_NAMES_A_TRANSCRIPT = (*_TRANSCRIPT_SUFFIXES, *JSON_SUFFIXES, *TABLE_SUFFIXES, ".xml", ".sub", ".lrc")
 _CONCEPT_COLUMNS = ("concept", "concepts", "sentence", "text")
 _SUBSETS = {"train": "training", "val": "validation", "valid": "validation", "test": "testing"}
 
@@ -188,7 +186,7 @@ def _video(record: dict[str, Any], where: str, base: Path, files: dict[str, list
     transcript = record.get("transcript")
     if isinstance(transcript, list):
         transcript = " ".join(_text(line, where, "transcript") for line in transcript if line)
-    elif transcript and _text(transcript, where, "transcript").lower().endswith(_NAMES_A_TRANSCRIPT):
+    elif transcript and names_a_transcript(_text(transcript, where, "transcript")):
         transcript = _file(transcript, where, base)
 
     def found(suffixes: tuple[str, ...]) -> Path | None:
@@ -200,8 +198,8 @@ def _video(record: dict[str, Any], where: str, base: Path, files: dict[str, list
     return Video(
         id=name,
         steps=steps,
-        path=path or found(_VIDEO_SUFFIXES),
-        transcript=transcript or found(_TRANSCRIPT_SUFFIXES),
+        path=path or found(VIDEO_SUFFIXES),
+        transcript=transcript or found((*SUBTITLE_SUFFIXES, ".txt")),
         summary=summary,
     )
 

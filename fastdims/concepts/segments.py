@@ -15,7 +15,7 @@ from fastdims.settings.concepts import FRAMES_PER_SEGMENT
 from fastdims.video import SegmentMiddles, Timeline, probe, read_frames
 from fastdims.video.reader import timeline_of
 
-SEGMENTS_PER_HOUR = 360
+SEGMENTS_PER_HOUR = 480
 """The image-text model takes most of the time, so a long video's shortest shots share a segment."""
 
 _FRAMES_PER_READ = 64 * FRAMES_PER_SEGMENT

@@ -66,7 +66,7 @@ def load_writers(
     decoding: Decoding | None = None,
     headline: bool = False,
 ) -> Writers:
-    """A model that the user `named` writes everything. Otherwise `default` writes the summaries that it can."""
+    """A model that the user `named` writes everything. Otherwise `default` writes the summaries it can."""
     search = {key: value for key, value in asdict(decoding or Decoding()).items() if value is not None}
     automatic = AutoWriter.load(Options(device, summarizer=named, search=search, headline=headline))
     if named or headline:
@@ -281,21 +281,22 @@ class ConceptSummarizer:
 
 
 class _Rewritten:
-    """As `IncrementalSummary`, for a writer that keeps no states: it writes afresh when there is more to read."""
+    """As `IncrementalSummary`, for a writer that keeps no states: it writes afresh when there is news."""
 
     def __init__(self, parent: ConceptSummarizer, writer: Writer, whole: Story) -> None:
-        self._parent, self._writer = parent, writer
-        self._story = replace(whole, transcript=[])
-        self._summary = ""
+        self._parent, self._writer, self._whole = parent, writer, whole
+        self._cues: list[Cue] = []
+        self._seen = self._summary = ""
         self.concepts: list[list[Concept]] = []
 
     def add(self, frames: Tensor, transcript: str) -> str:
         self.concepts += self._parent.model.predict([frames], self._parent.top or 1)
         seen = prompt_of(self.concepts)
-        if transcript or seen != self._story.seen:
-            cues = [*(self._story.transcript or ()), *plain_cues(transcript)]
-            self._story = replace(self._story, transcript=cues, seen=seen)
-            [draft] = self._writer.write([self._story])
+        if transcript or seen != self._seen:
+            self._cues, self._seen = [*self._cues, *plain_cues(transcript)], seen
+            # With the choice of writer that the whole transcript led to: a few words tell no language.
+            story = replace(self._whole, transcript=self._cues, seen=seen, shared=dict(self._whole.shared))
+            [draft] = self._writer.write([story])
             if isinstance(draft, InputError):
                 raise draft
             self._summary = draft.summary

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 from fastdims.cli import main
 from fastdims.cli.report import table, with_interval
@@ -98,6 +99,17 @@ def test_set_reaches_the_summariser(run, siglip, bart, subtitled, tmp_path):
     command += ["--image-text-model", siglip, "--summarizer", bart]
     default, short = (json.loads(run(*command, *more))["summary"] for more in ([], ["--set", "max_length=6"]))
     assert len(short.split()) <= 4 < len(default.split())
+
+
+def test_covers_are_cropped_to_each_aspect(run, siglip, bart, subtitled, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.txt").write_text("the boat\n")
+    command = ["summarize", subtitled, "--concepts", "own.txt", "--aspect", "1:1", "--json"]
+    command += ["--image-text-model", siglip, "--summarizer", bart]
+    for out in ([], ["--out", "result"]):
+        [cover] = json.loads(run(*command, *out))["covers"]
+        assert Image.open(cover["crops"]["1:1"]).size == (36, 36)
+    assert "there will be none" in run(*command, "--covers", 0, code=1)
 
 
 def test_a_result_never_replaces_the_list_of_concepts(run, subtitled, tmp_path):

@@ -7,12 +7,16 @@ import torch
 from PIL import Image
 
 from fastdims.cli import main
-from fastdims.concepts import ConceptSummarizer, fine_tune
+from fastdims.concepts import ConceptModel, ConceptSummarizer, Cue, fine_tune
 from fastdims.concepts.evaluation import condition_prompts, rouge_report, unseen_concepts
-from fastdims.concepts.summarizer import per_segment
+from fastdims.concepts.summarizer import load_writers, per_segment
+from fastdims.covers.matching import ImageTextChooser
 from fastdims.errors import InputError
+from fastdims.speech import Transcriber, Transcript
+from fastdims.summarizer import Summarizer
 from fastdims.video import probe
 from fastdims.writers.pretrained import SPAN, TextSummarizer
+from fastdims.writers.writer import Draft, Writer
 from tests.concepts.corpus import SAID, SENTENCES, shot
 from tests.pretrained.tiny import BART_CONTEXT, as_frames, cut_short, prose, scene, write_video
 
@@ -47,7 +51,8 @@ def test_a_video_alone_gives_its_shots_concepts_and_subtitles_to_the_summariser(
 def test_a_silent_video_is_summarised_by_its_concepts(pipeline, corpus):
     result = pipeline(corpus / "videos/101/v0.mp4", segments=[(4, 6), (0, 1), (1, 2)])
     assert result.summary == "A red wall. Blue river."
-    assert "no transcript" in result.notes[0]
+    no_audio, no_transcript = result.notes
+    assert "no audio" in no_audio and "no transcript" in no_transcript
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -57,7 +62,8 @@ def test_with_nothing_said_or_seen_the_summary_is_empty(pipeline, corpus, monkey
     *_, result = pipeline.stream(video, covers=1) if streamed else [pipeline(video, covers=1)]
     assert (result.summary, [cover.score for cover in result.covers]) == ("", [None])
     assert [concepts for _, concepts in result.segments] == [[]] * 3
-    assert "none of the concepts" in result.notes[0] and "the summary is empty" in result.notes[1]
+    _, nothing_seen, empty, *_ = result.notes
+    assert "none of the concepts" in nothing_seen and "the summary is empty" in empty
     assert "0:02.00 to 0:04.00" in result.save(tmp_path).read_text("utf-8")
 
 
@@ -77,6 +83,61 @@ def test_a_stream_encodes_each_segment_once_and_decodes_over_all(pipeline, encod
     ]
     from_scratch = [pipeline.summarizer.encode(text) for text in encoded[:3]]
     assert results[-1].summary == pipeline.summarizer.decode(from_scratch)
+
+
+class Recording(Writer):
+    identity = "recording"
+
+    def write(self, stories):
+        return [Draft(f"{story.seen}|{story.text}") for story in stories]
+
+
+def test_speech_is_recognised_only_without_a_transcript_or_subtitles(model, corpus, subtitled, monkeypatch):
+    heard = [Cue("The ferry leaves.", 1.0, 2.5)]
+    monkeypatch.setattr(Transcriber, "recognize", lambda self, video: Transcript(heard, ["a note"]))
+    pipeline, video = ConceptSummarizer(model, Recording()), corpus / "videos/101/v0.mp4"
+    result = pipeline(video)
+    assert (result.article, result.notes) == ("The ferry leaves.", ["a note"])
+    assert result.to_dict()["transcript"] == [{"start": 1.0, "end": 2.5, "text": "The ferry leaves."}]
+    assert pipeline(subtitled).article == " ".join(SAID)
+    assert [pipeline(video, given).article for given in ("Given.", "")] == ["Given.", ""]
+
+
+def test_a_stream_through_any_writer_ends_as_the_whole_does(model, subtitled):
+    pipeline = ConceptSummarizer(model, Recording())
+    first, _, last = (result.summary for result in pipeline.stream(subtitled))
+    assert (first, last) == (f"Blue river.|{SAID[0]}", pipeline(subtitled).summary)
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_another_language_is_refused_only_by_a_named_summariser(model, bart, subtitled, streamed):
+    thai = "รัฐบาลประกาศเปิดสะพานแห่งใหม่ในกรุงเทพมหานครเมื่อวันจันทร์"
+    pipeline = ConceptSummarizer(model, TextSummarizer(bart))
+    with pytest.raises(InputError, match="the transcript"):
+        pipeline(subtitled, thai)
+    assert load_writers(torch.device("cpu"), named=bart).fallback is None
+
+    writers = load_writers(torch.device("cpu"), default=bart)
+    pipeline = ConceptSummarizer(model, writers.first, fallback=writers.fallback)
+    *_, result = pipeline.stream(subtitled, thai) if streamed else [pipeline(subtitled, thai)]
+    expected = Summarizer(writers.fallback, ImageTextChooser(model.encoder))(thai)
+    assert (result.summary, result.notes) == (expected.summary, expected.notes)
+    assert result.summary and thai.startswith(result.summary.rstrip("…"))
+
+
+@pytest.mark.parametrize(
+    ("trained", "segments", "frames"), [(False, None, 1), (False, [(0, 6)], 3), (True, None, 3)]
+)
+def test_only_found_shots_with_no_training_are_judged_by_one_frame(
+    model, siglip, subtitled, monkeypatch, trained, segments, frames
+):
+    model = model if trained else ConceptModel.untrained(["the boat"], siglip)
+    batches, encode = [], model.encoder.encode_images
+    monkeypatch.setattr(
+        model.encoder, "encode_images", lambda batch: batches.append(len(batch)) or encode(batch)
+    )
+    result = ConceptSummarizer(model, Recording())(subtitled, segments=segments)
+    assert sum(batches) == frames * len(result.segments)
 
 
 def test_an_endless_stream_folds_the_past_into_its_summary(pipeline, encoded, monkeypatch):
