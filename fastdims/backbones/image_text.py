@@ -42,7 +42,7 @@ class ImageTextModel(nn.Module):
         dtype: By default the fastest on the device.
 
     Example:
-        >>> model = ImageTextModel("google/siglip-base-patch16-224")
+        >>> model = ImageTextModel("google/siglip2-base-patch16-224")
         >>> cosines = model.embed_images(frames) @ model.embed_texts(["a rocket lifts off"]).T
     """
 
@@ -54,7 +54,7 @@ class ImageTextModel(nn.Module):
     ) -> None:
         super().__init__()
         self.name, self.device = name, pick_device(device)
-        self.towers = load_towers(name, dtype or fastest_dtype(self.device))
+        self.towers = load_towers(name, dtype or fastest_dtype(self.device), self.device)
         self.reader = self.towers.reader
         self.to(self.device).eval().requires_grad_(False)
         for module in self.modules():
@@ -65,7 +65,7 @@ class ImageTextModel(nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         """That of the weights."""
-        return next(self.parameters()).dtype
+        return self.towers.model.logit_scale.dtype
 
     @cached_property
     def size(self) -> int:
@@ -94,13 +94,16 @@ class ImageTextModel(nn.Module):
         Example:
             >>> model.encode_images(frames).tokens
         """
-        # With channels first, a ViT's tokens come out transposed, and every layer copies them.
-        pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
-        pooled, grid = self.towers.images(pixels.contiguous(memory_format=torch.channels_last))
+        pooled, grid = self.towers.images(self._pixels(frames))
         if grid.shape[-1] > GRID:
             grid = F.adaptive_avg_pool2d(grid, GRID)
         tokens = grid.flatten(2).mT
         return Encoded(pooled, tokens, torch.full((len(tokens),), tokens.shape[1], device=self.device))
+
+    def _pixels(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
+        # With channels first, a ViT's tokens come out transposed, and every layer copies them.
+        pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
+        return pixels.contiguous(memory_format=torch.channels_last)
 
     def encode_texts(self, texts: Sequence[str]) -> Encoded:
         """Runs the text encoder on one batch, with gradients if the weights want them.
@@ -123,11 +126,12 @@ class ImageTextModel(nn.Module):
         return Encoded(pooled, tokens[:, : longest + 2], with_marks)
 
     @torch.no_grad()
-    def embed_images(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
+    def embed_images(self, frames: Sequence[Tensor] | Tensor, rough: bool = False) -> Tensor:
         """Embeds any number of frames, a batch at a time.
 
         Args:
             frames: N of uint8 [3, H, W].
+            rough: For a first look. A SigLIP then takes under half the time, and comes close.
 
         Returns:
             Unit vectors, float32 [N, D], on the model's device.
@@ -136,7 +140,11 @@ class ImageTextModel(nn.Module):
             >>> model.embed_images(read_frames("clip.mp4", [0, 100]).data)
         """
         starts = range(0, len(frames), self.batch_size)
-        pooled = [self.encode_images(frames[start : start + self.batch_size]).pooled for start in starts]
+        batches = (frames[start : start + self.batch_size] for start in starts)
+        if rough:
+            pooled = [self.towers.rough_images(self._pixels(batch)) for batch in batches]
+        else:
+            pooled = [self.encode_images(batch).pooled for batch in batches]
         return F.normalize(torch.cat(pooled).float(), dim=-1)
 
     @torch.no_grad()

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from fastdims.backbones.loading import (
     tokenized,
     without_random_weights,
 )
+from fastdims.backbones.token_merging import roughly_pooled
 from fastdims.errors import InputError
 
 OPEN_CLIP_PREFIXES = ("hf-hub:", "local-dir:")
@@ -43,21 +45,30 @@ class Towers(nn.Module):
         """[N, D] and the patch grid [N, C, H, W]."""
         raise NotImplementedError
 
+    def rough_images(self, pixels: Tensor) -> Tensor:
+        """[N, D]: close to the embedding of `images`, and quicker if the model has a way to be."""
+        pooled, _ = self.images(pixels)
+        return pooled
+
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         """[N, D] and [N, L, C]."""
         raise NotImplementedError
 
 
 class TransformersTowers(Towers):
-    def __init__(self, name: str, dtype: torch.dtype) -> None:
+    def __init__(self, name: str, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         transformers = optional("transformers")
-        self.model = load_whole(transformers.AutoModel, name, dtype)
+        config = load_part(transformers.AutoConfig, name)
+        if device.type == "cpu" and config.model_type == "siglip" and dtype.itemsize < 4:
+            self.model = load_whole(transformers.AutoModel, name, torch.float32)
+            _cast_around_vocabulary(self.model, dtype)
+        else:
+            self.model = load_whole(transformers.AutoModel, name, dtype)
         if not all(hasattr(self.model, part) for part in ("get_image_features", "get_text_features")):
             raise InputError(f"{name} is not an image-text model such as CLIP or SigLIP")
         self.tokenizer = load_tokenizer(name)
         self.processor = load_part(transformers.AutoImageProcessor, name)
-        config = self.model.config
         self.reader = Reader.of(name, self.tokenizer)
         if config.model_type.startswith("siglip"):
             # SigLIP 2 was trained on lower case, and its tokenizer as published leaves capitals as they are.
@@ -77,6 +88,11 @@ class TransformersTowers(Towers):
         patches = output.last_hidden_state[:, -side * side :]  # after any class token
         return output.pooler_output, patches.mT.unflatten(2, (side, side))
 
+    def rough_images(self, pixels: Tensor) -> Tensor:
+        if self.model.config.model_type == "siglip":
+            return roughly_pooled(self.model.vision_model, pixels)
+        return super().rough_images(pixels)
+
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         if self.model.config.model_type.startswith("siglip"):
             # It was trained on unmasked padding, and is pooled at its end.
@@ -86,6 +102,22 @@ class TransformersTowers(Towers):
             encoded = tokenized(self.tokenizer, texts)
         output = self.model.get_text_features(**encoded.to(device))
         return output.pooler_output, output.last_hidden_state
+
+
+def _cast_around_vocabulary(model: Any, dtype: torch.dtype) -> None:
+    """Leaves the token embedding mapped from its file, so that only the rows in use are ever read.
+
+    It is over half of SigLIP 2's weights. Casting the rows as they are looked up gives the same values.
+    """
+    vocabulary = model.text_model.embeddings.token_embedding
+    for parameter in model.parameters():
+        if parameter is not vocabulary.weight:
+            parameter.data = parameter.data.to(dtype)
+    vocabulary.register_forward_hook(partial(_cast_output, dtype))
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+    return output.to(dtype)
 
 
 class OpenClipTowers(Towers):
@@ -137,7 +169,9 @@ class OpenClipTowers(Towers):
         return self.model.forward_intermediates(text=ids, **options)
 
 
-def load_towers(name: str, dtype: torch.dtype) -> Towers:
+def load_towers(name: str, dtype: torch.dtype, device: torch.device) -> Towers:
     """By open_clip if the name has one of its prefixes, and else by transformers."""
     with loading(name, "an image-text model"):
-        return (OpenClipTowers if name.startswith(OPEN_CLIP_PREFIXES) else TransformersTowers)(name, dtype)
+        if name.startswith(OPEN_CLIP_PREFIXES):
+            return OpenClipTowers(name, dtype)
+        return TransformersTowers(name, dtype, device)
