@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from fastdims.covers.chooser import CANDIDATES_PER_COVER, CoverChooser
-from fastdims.covers.inspection import inspect_files, inspect_video
-from fastdims.covers.quality import SIDE
+from fastdims.covers.chooser import CoverChooser
+from fastdims.covers.faces import can_find_faces
+from fastdims.covers.image_files import ImageFiles
 from fastdims.covers.shortlist import Shortlist
+from fastdims.covers.survey import Survey
 from fastdims.errors import InputError
 from fastdims.inference.story import Story, each_or_error
 
-_CANDIDATES = 10
+_NO_PICTURES = (8, 8)  # the size to read for a model, when there is none
 
 
 class ClearestChooser(CoverChooser):
@@ -19,20 +20,26 @@ class ClearestChooser(CoverChooser):
         >>> Summarizer.untrained(writer="none", chooser="clearest")(None, "clip.mp4").covers
     """
 
+    window = 64  # each shortlist holds its thumbnails until the summaries are written
+
     @property
     def identity(self) -> object:
-        return None
+        return can_find_faces()
 
     def shortlist(self, stories: Sequence[Story], count: int) -> list[Shortlist | InputError]:
-        return each_or_error(lambda story: clearest(story, count, keep=len(stories) == 1), stories)
+        images = ImageFiles()
 
+        def shortlist(story: Story) -> Shortlist:
+            if story.row.video:
+                survey = Survey(story.row.video, count, keep=len(stories) == 1)
+                frames = survey.read(_NO_PICTURES)
+                story.note(*frames.notes)
+                found, _ = survey.shortlist(frames)
+            elif story.row.frames:
+                found, _ = images.read(story.row.frames)
+            else:
+                story.note("Only a model that was trained on these features can choose a cover among them.")
+                found = Shortlist()
+            return found
 
-def clearest(story: Story, count: int, keep: bool) -> Shortlist:
-    """One story's candidates for `count` covers, with no scores. `keep` is that of `inspect_video`."""
-    if story.row.video:
-        shortlist, _ = inspect_video(story, max(_CANDIDATES, CANDIDATES_PER_COVER * count), SIDE, keep)
-        return shortlist
-    if story.row.frames:
-        return inspect_files(story.row.frames)
-    story.note("Only a model that was trained on these features can choose a cover among them.")
-    return Shortlist()
+        return each_or_error(shortlist, stories)

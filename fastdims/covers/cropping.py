@@ -29,6 +29,19 @@ class Box(NamedTuple):
     right: int
     bottom: int
 
+    @property
+    def width(self) -> int:
+        return self.right - self.left
+
+    @property
+    def height(self) -> int:
+        return self.bottom - self.top
+
+    def grown(self, share: float) -> "Box":
+        """With this share of its width added on the left and right, and of its height above and below."""
+        across, down = round(share * self.width), round(share * self.height)
+        return Box(self.left - across, self.top - down, self.right + across, self.bottom + down)
+
 
 @dataclass(frozen=True)
 class Aspect:
@@ -109,9 +122,10 @@ def crop_boxes(image: "Image", aspects: Iterable[Aspect]) -> dict[Aspect, Box]:
     Example:
         >>> crops = [image.crop(box) for box in crop_boxes(image, [Aspect(9, 16), Aspect(1, 1)]).values()]
     """
-    boxes = {}
-    for aspect in aspects:
-        width, height = aspect.largest_in(*image.size)
-        left, top = (image.width - width) // 2, (image.height - height) // 2
-        boxes[aspect] = Box(left, top, left + width, top + height)
-    return boxes
+    from fastdims.covers.subject import Subject
+
+    sizes = {aspect: aspect.largest_in(*image.size) for aspect in aspects}
+    if all(size == image.size for size in sizes.values()):
+        return dict.fromkeys(sizes, Box(0, 0, *image.size))
+    subject = Subject(image)
+    return {aspect: subject.box(*size) for aspect, size in sizes.items()}

@@ -1,26 +1,41 @@
 """Covers from a trained DIMS model."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from fastdims.covers.chooser import CANDIDATES_PER_COVER, CoverChooser
+import torch
+from torch import Tensor
+
+from fastdims.backbones.backbone import ImageTextBackbone
+from fastdims.covers.chooser import CoverChooser
 from fastdims.covers.clearest import ClearestChooser
 from fastdims.covers.cover import Cover
-from fastdims.covers.inspection import InspectingDecoder, inspect_files, second_look
+from fastdims.covers.faces import can_find_faces
+from fastdims.covers.image_files import ImageFiles
+from fastdims.covers.quality import SIDE
 from fastdims.covers.shortlist import Shortlist
-from fastdims.data.candidates import require, sampler_of
+from fastdims.covers.survey import Survey
+from fastdims.data.candidates import Candidates, require, sampler_of, similarities
+from fastdims.data.vocabulary import Texts
 from fastdims.errors import InputError
 from fastdims.inference.parts import Options
 from fastdims.inference.story import Story, each_or_error
 from fastdims.inference.trained import Reading, TrainedModel
+from fastdims.model.batch import Batch
 
 if TYPE_CHECKING:
-    from fastdims.video import Sampler
+    from fastdims.video import Frames, Sampler
+
+_PICTURES_AT_ONCE = 20
 
 
 class DIMSChooser(CoverChooser):
     """Scores frames with a DIMS model. One that was not trained on covers gives the clearest, with a note.
+
+    The summary is written from the frames that the model was trained to see. Frames of the other shots join
+    them only to be scored as covers.
 
     Args:
         model: If a `DIMSWriter` has the same one, it runs once for both.
@@ -40,32 +55,32 @@ class DIMSChooser(CoverChooser):
 
     @property
     def identity(self) -> object:
-        return self.model.identity
+        return self.model.identity, can_find_faces()
 
     def shortlist(self, stories: Sequence[Story], count: int) -> list[Shortlist | InputError]:
-        if not self.model.settings.model.chooses_cover:
-            for story in stories:
+        unscored = []
+        for story in stories:
+            if not self.model.settings.model.chooses_cover:
                 story.note("The model was not trained to choose covers: these are only the clearest frames.")
-            return ClearestChooser().shortlist(stories, count)
-        shortlists = self._scored(stories, sampler_of(self.model.settings.frames))
-        return each_or_error(
-            lambda story, shortlist: self._with_enough_frames(story, require(shortlist), count),
-            stories,
-            shortlists,
-        )
+                unscored.append(story)
+            elif not (story.text.strip() or story.seen):
+                story.note("There is no text to match a cover with: these are only the clearest frames.")
+                unscored.append(story)
+        found = dict(zip(unscored, ClearestChooser().shortlist(unscored, count), strict=True))
+        scored = [story for story in stories if story not in found]
+        found |= zip(scored, self._scored(scored, count), strict=True)
+        return [found[story] for story in stories]
 
-    def _scored(
-        self, stories: Sequence[Story], choice: "Sampler | Sequence[int]"
-    ) -> list[Shortlist | InputError]:
-        frames = self.model.settings.frames
-        decoder = InspectingDecoder(choice, (frames.height, frames.width), self.model.device)
+    def _scored(self, stories: Sequence[Story], count: int) -> list[Shortlist | InputError]:
+        decoder = _SurveyingDecoder(self.model, count, keep=len(stories) == 1)
+        images = ImageFiles()
 
         def scored(story: Story, outcome: Reading | InputError) -> Shortlist:
             reading = require(outcome)
             if story.row.video:
-                shortlist = decoder.shortlists[story.row.video]
-            elif story.row.frames:
-                shortlist = inspect_files(story.row.frames)
+                return _CoverScorer(self.model, reading, decoder.surveyed[story.row.video]).shortlist()
+            if story.row.frames:
+                shortlist, _ = images.read(story.row.frames)
             else:
                 shortlist = Shortlist(
                     [Cover(None, index, None, None) for index in range(reading.frame_count)]
@@ -74,18 +89,96 @@ class DIMSChooser(CoverChooser):
 
         return each_or_error(scored, stories, self.model.read(stories, decoder))
 
-    def _with_enough_frames(self, story: Story, shortlist: Shortlist, count: int) -> Shortlist:
-        """Runs the model again where its usual frames are all blank, or too few for `count` covers."""
-        if not story.row.video:
-            return shortlist
-        from fastdims.video import Evenly
 
-        wanted = max(len(shortlist.frames), CANDIDATES_PER_COVER * count)
-        choice: Sampler | Sequence[int] = second_look(story.row.video, shortlist, wanted)
-        if not choice and count > 1 and len(shortlist.frames) < 2 * count:
-            choice = Evenly(wanted, self.model.settings.frames.tolerance)
-        if not choice:
-            return shortlist
-        # A story of its own, so that the summary stays that of the usual frames.
-        [again] = self._scored([Story(story.row, story.transcript, story.seen)], choice)
-        return require(again)
+class _Surveyed(NamedTuple):
+    shortlist: Shortlist
+    added: dict[int, Tensor]
+    """By frame index, the features of the candidates that are not among the model's usual frames."""
+
+
+@dataclass
+class _SurveyingDecoder:
+    """Decodes a model's usual frames of each video, and surveys the video in the same pass."""
+
+    model: TrainedModel
+    count: int
+    keep: bool
+    surveyed: dict[str, _Surveyed] = field(default_factory=dict)
+
+    def __call__(self, videos: list[str]) -> Iterator[tuple[str, Candidates | InputError]]:
+        from fastdims.video import read_many
+
+        settings = self.model.settings.frames
+
+        def read(jobs: list[tuple[str, "Sampler"]]) -> Iterator["Frames | InputError"]:
+            size = settings.height, settings.width
+            return read_many(jobs, size=size, device=self.model.device, preview=SIDE)
+
+        surveys = [Survey(video, self.count, self.keep, required=sampler_of(settings)) for video in videos]
+        for survey, frames in zip(surveys, read([(survey.video, survey) for survey in surveys]), strict=True):
+            if isinstance(frames, InputError):  # damage among the other frames must not cost the summary
+                [frames] = read([(survey.video, survey.required_frames)])
+            [candidates] = each_or_error(
+                lambda one, found: self._usual(one, require(found)), [survey], [frames]
+            )
+            yield survey.video, candidates
+
+    def _usual(self, survey: Survey, frames: "Frames") -> Candidates:
+        usual = Candidates.of_video(frames, slice(survey.required_count))
+        shortlist, pictures = survey.shortlist(frames)
+        added = {
+            frame.index: row for row, frame in enumerate(shortlist.frames) if frame.index not in usual.indices
+        }
+        features = _features(self.model, pictures[list(added.values())]) if added else []
+        self.surveyed[survey.video] = _Surveyed(shortlist, dict(zip(added, features, strict=True)))
+        return usual
+
+
+class _CoverScorer:
+    """Runs the model without its search, on other frames than those that the summary came from."""
+
+    def __init__(self, model: TrainedModel, reading: Reading, surveyed: _Surveyed) -> None:
+        assert reading.candidates
+        self.model, self.reading, self.surveyed = model, reading, surveyed
+        known = (
+            dict(zip(reading.candidates.indices, reading.candidates.features, strict=True)) | surveyed.added
+        )
+        self.features = torch.stack([known[frame.index] for frame in surveyed.shortlist.frames])
+
+    def shortlist(self) -> Shortlist:
+        scores = self._scores(self.features[None])[0] if self.surveyed.added else self.reading.cover_scores
+        return replace(self.surveyed.shortlist, scores=scores, rescore=self._rescore)
+
+    def _rescore(self, subject: str, number: int, pictures: Tensor) -> Tensor:
+        """A frame's score depends on those around it, so each picture takes the candidate's place in turn."""
+        sequences = self.features.repeat(len(pictures), 1, 1)
+        sequences[:, number] = _features(self.model, pictures)
+        return self._scores(sequences)[:, number]
+
+    @torch.no_grad()
+    def _scores(self, sequences: Tensor) -> Tensor:
+        """From features [K, N, F] to [K, N]."""
+        rows, frame_count, _ = sequences.shape
+        words = self.reading.article.words
+        source, _ = self.model.folder.vocabulary.encode(Texts.of([words] * rows, [[]] * rows), len(words), 0)
+        article = self._article_embedding
+        batch = Batch(
+            source=torch.from_numpy(source).long().contiguous(),
+            source_length=torch.full((rows,), len(words)),
+            frames=sequences,
+            frame_count=torch.full((rows,), frame_count),
+            similarity=None if article is None else similarities(sequences, article.expand(rows, -1)),
+        ).to(self.model.device)
+        network = self.model.loaded.predictor.model
+        return network.selector(network.encode(batch), batch).cpu()
+
+    @cached_property
+    def _article_embedding(self) -> Tensor | None:
+        if not isinstance(backbone := self.model.backbone, ImageTextBackbone):
+            return None
+        return backbone.model.embed_texts([self.reading.story.text]).cpu()
+
+
+def _features(model: TrainedModel, pictures: Tensor) -> Tensor:
+    batches = pictures.to(model.device).split(_PICTURES_AT_ONCE)
+    return torch.cat([model.backbone.features(batch) for batch in batches])

@@ -1,21 +1,17 @@
 """Judge candidate frames: whether they are blank, blurred or in the middle of a fade."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from fastdims.video import Sampler, Timeline
 
 SIDE = 360
 """Frames are judged at this short side."""
 
 _THUMBNAIL = (36, 64)
-_NEIGHBOUR_SECONDS = 0.2
+_SOFT = 0.1  # a sharpness that no picture in focus falls below, whatever it shows
 _DARK, _FLAT = 0.12, 0.04  # the brightness, and the range of it, below which most of a picture is empty
 _STANDS_OUT = 0.08  # from the picture's ground
 
@@ -27,6 +23,7 @@ class Looks(NamedTuple):
         blank: bool [N]: black, white or of one colour, but for a logo near an edge.
         sparse: bool [N]: a small subject or a caption on a plain ground.
         fading: bool [N]: within a fade or a dissolve.
+        blurred: bool [N]: out of focus, or smeared by motion.
         sharpness: [N]: near 0 where every edge is soft, and near 1 where they are a pixel wide.
         thumbnails: [N, 3, h, w], from 0 to 1.
 
@@ -38,8 +35,31 @@ class Looks(NamedTuple):
     blank: Tensor
     sparse: Tensor
     fading: Tensor
+    blurred: Tensor
     sharpness: Tensor
     thumbnails: Tensor
+
+    @classmethod
+    def joined(cls, parts: Sequence["Looks"]) -> "Looks":
+        """The looks of several sets of candidates, one after another."""
+        return cls._make(torch.cat(columns) for columns in zip(*parts, strict=True))
+
+    @property
+    def sound(self) -> Tensor:
+        """bool [N]: neither blank, fading nor blurred."""
+        return ~(self.blank | self.fading | self.blurred)
+
+    @property
+    def usual_sharpness(self) -> float:
+        """That of the better frames that show a full picture: their upper quartile."""
+        for judged in (~self.blank & ~self.sparse, ~self.blank):
+            if judged.any():
+                return self.sharpness[judged].quantile(0.75, interpolation="higher").item()
+        return 0.0
+
+    def blurred_below(self, sharpness: float) -> "Looks":
+        """The same looks, with another bound on sharpness: frames of one video set their own standard."""
+        return self._replace(blurred=self.sharpness < sharpness)
 
     def rows(self, indices: Sequence[int]) -> "Looks":
         """The looks of these candidates alone."""
@@ -64,52 +84,34 @@ def inspect_images(frames: Sequence[Tensor] | Tensor) -> Looks:
     height, width = _THUMBNAIL
     middle = thumbnails[..., height // 7 : -(height // 7), width // 7 : -(width // 7)].flatten(2)
     has_subject = (middle - middle.median(2, keepdim=True).values).abs().amax((1, 2)) > _STANDS_OUT
+    sharpness = torch.stack([_sharpness(frame) for frame in frames])
     return Looks(
         blank=mostly_empty & ~has_subject,
         sparse=mostly_empty & has_subject,
         fading=torch.zeros_like(mostly_empty),
-        sharpness=torch.stack([_sharpness(frame) for frame in frames]),
+        blurred=sharpness < _SOFT,
+        sharpness=sharpness,
         thumbnails=thumbnails,
     )
 
 
-def with_neighbours(choice: "Sampler | Sequence[int]") -> "Sampler":
-    """Add to each chosen frame one just before it and one just after, for `inspect_triples`.
+def inspect_window(frames: Tensor) -> Looks:
+    """Judge frames that follow one another in a video, each compared with its neighbours.
 
     Args:
-        choice: A sampler, or N frame indices.
+        frames: uint8 [N, 3, H, W], evenly spaced about 0.2 s apart.
 
     Returns:
-        A sampler of 3 N frames: before, chosen, after, before, ...
+        Their looks. The first and the last are fading if their one neighbour is.
 
     Example:
-        >>> triples = read_frames("news.mp4", with_neighbours(Evenly(10)))
+        >>> inspect_window(read_frames("news.mp4", range(100, 150, 5)).data).fading
     """
-
-    def sampler(timeline: "Timeline") -> np.ndarray:
-        chosen = np.asarray(choice(timeline) if callable(choice) else choice)
-        times = timeline.seconds[chosen, None] + [-_NEIGHBOUR_SECONDS, _NEIGHBOUR_SECONDS]
-        before, after = timeline.showing(times.clip(0, timeline.duration)).T
-        return np.stack([before, chosen, after], axis=1).ravel()
-
-    return sampler
-
-
-def inspect_triples(frames: Tensor) -> Looks:
-    """Judge frames of a video, each compared with its neighbours.
-
-    Args:
-        frames: uint8 [3 N, 3, H, W], as `with_neighbours` samples them.
-
-    Returns:
-        The looks of `frames[1::3]`.
-
-    Example:
-        >>> inspect_triples(read_frames("news.mp4", with_neighbours(Evenly(10))).data).fading
-    """
-    looks = inspect_images(frames[1::3])
-    before, after = (torch.stack([_thumbnail(frame) for frame in frames[start::3]]) for start in (0, 2))
-    return looks._replace(fading=_fading(before, looks.thumbnails, after))
+    looks = inspect_images(frames)
+    if len(frames) < 3:
+        return looks
+    inner = _fading(before=looks.thumbnails[:-2], frame=looks.thumbnails[1:-1], after=looks.thumbnails[2:])
+    return looks._replace(fading=torch.cat([inner[:1], inner, inner[-1:]]))
 
 
 def scaled_size(height: int, width: int, short_side: int) -> tuple[int, int]:

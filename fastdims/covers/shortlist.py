@@ -1,18 +1,37 @@
 """Candidate frames, and the step from their scores to covers that are sound and distinct."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastdims.covers.cover import Cover
 from fastdims.covers.quality import Looks
 from fastdims.covers.ranking import choose_covers
 
+_ROUNDS = 3  # of refining, for as long as the best candidates turn out to be flawed
+_CONTESTED = 2  # the best candidates, for which the model compares several frames
+_FINALISTS = 2  # for each of those
+
+
+class Finalists(NamedTuple):
+    """The K frames around a candidate that may take its place, starting with the one most like it."""
+
+    frames: list[Cover]
+    looks: Looks
+    pictures: Tensor
+    """uint8 [K, 3, H, W], in the size that the chooser's model takes."""
+
 
 @dataclass
 class Shortlist:
-    """N frames of one story, any of which could be its cover."""
+    """N frames of one story, any of which could be its cover.
+
+    Example:
+        >>> Shortlist(frames, inspect_images(pictures), scores=torch.rand(len(frames))).best("", count=3)
+    """
 
     frames: list[Cover] = field(default_factory=list)
     """With no scores yet."""
@@ -21,19 +40,56 @@ class Shortlist:
     scores: Tensor | Callable[[str], Tensor | None] | None = None
     """[N], higher for better frames; or a function from the story's subject to those. With none, the
     clearest frames are taken."""
-
-    def rows(self, indices: Sequence[int]) -> "Shortlist":
-        """Some of the frames, with no scores."""
-        return Shortlist([self.frames[index] for index in indices], self.looks and self.looks.rows(indices))
+    refine: Callable[[list[int]], Iterator[tuple[int, Finalists]]] | None = None
+    """Of a video: looks around the candidates with these numbers, and yields each with what it finds."""
+    rescore: Callable[[str, int, Tensor], Tensor] | None = None
+    """From the subject, a candidate's number and K pictures, to the score [K] of each in that candidate's
+    stead. Without it a finalist has its candidate's score."""
 
     def best(self, subject: str, count: int) -> list[Cover]:
-        """Up to `count` covers, best first, for a story that is about the text `subject`."""
+        """Choose the covers, refining the best candidates if they are frames of a video.
+
+        Args:
+            subject: The text that the story is about. It may be empty.
+            count: The most covers to give.
+
+        Returns:
+            The covers, best first.
+
+        Example:
+            >>> [cover] = shortlist.best(article, count=1)
+        """
         scores = self.scores(subject) if callable(self.scores) else self.scores
-        if self.looks:
-            chosen = choose_covers(self.looks.sharpness if scores is None else scores, self.looks, count)
-        else:
-            chosen = [] if scores is None else scores.argsort(descending=True, stable=True)[:count].tolist()
-        return [
-            replace(self.frames[index], score=None if scores is None else scores[index].item(), crops={})
-            for index in chosen
+        frames = [
+            replace(frame, score=None if scores is None else scores[number].item(), crops={})
+            for number, frame in enumerate(self.frames)
         ]
+        if not self.looks:
+            ranked = [] if scores is None else scores.argsort(descending=True, stable=True).tolist()
+            return [frames[number] for number in ranked[:count]]
+
+        looks, refined = Looks._make(column.clone() for column in self.looks), set[int]()
+
+        def choose(count: int) -> list[int]:
+            merits = looks.sharpness if scores is None else torch.tensor([frame.score for frame in frames])
+            # A first look may have been scored more roughly, so it never outranks a refined frame.
+            order = sorted(range(len(frames)), key=lambda number: (number not in refined, -merits[number]))
+            return choose_covers(-torch.tensor(order).argsort(), looks, count)
+
+        wanted = choose(max(count, _CONTESTED) if self.rescore else count)
+        contested = wanted[:_CONTESTED]
+        for _ in range(_ROUNDS if self.refine else 0):
+            assert self.refine
+            for number, finalists in self.refine(wanted):
+                winner, score = 0, frames[number].score
+                if self.rescore:
+                    pictures = finalists.pictures[: _FINALISTS if number in contested else 1]
+                    rescored = self.rescore(subject, number, pictures)
+                    winner, score = int(rescored.argmax()), rescored.max().item()
+                frames[number] = replace(finalists.frames[winner], score=score)
+                for column, found in zip(looks, finalists.looks, strict=True):
+                    column[number] = found[winner]
+            refined.update(wanted)
+            if not (wanted := [number for number in choose(count) if number not in refined]):
+                break
+        return [frames[number] for number in choose(count)]

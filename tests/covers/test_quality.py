@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image, ImageFilter
 
-from fastdims.covers.quality import inspect_images, inspect_triples, with_neighbours
+from fastdims.covers.quality import inspect_images, inspect_window
 from fastdims.covers.ranking import choose_covers
 from fastdims.video import read_frames
 from tests.video.files import LOSSLESS, encode, moon, scene
@@ -22,8 +22,11 @@ def smeared(picture):
 
 
 def best_first(pictures, count):
-    """With scores that fall from the first picture to the last."""
-    return choose_covers(-torch.arange(len(pictures)), inspect_images(as_frames(pictures)), count)
+    """As frames of one video, with scores that fall from the first picture to the last."""
+    looks = inspect_images(as_frames(pictures))
+    return choose_covers(
+        -torch.arange(len(pictures)), looks.blurred_below(0.6 * looks.usual_sharpness), count
+    )
 
 
 @pytest.mark.parametrize(
@@ -82,7 +85,5 @@ def film(tmp_path_factory):
 
 def test_fades_and_dissolves_are_told_from_stills_cuts_and_motion(film):
     fading, steady = [5, 10, 15, 45, 50, 55, 105, 110, 115], [30, 70, 79, 80, 90]
-    assert (
-        inspect_triples(read_frames(film, with_neighbours(fading + steady)).data).fading.tolist()
-        == [True] * 9 + [False] * 5
-    )
+    triples = [read_frames(film, [index - 2, index, index + 2]).data for index in fading + steady]
+    assert [bool(inspect_window(triple).fading[1]) for triple in triples] == [True] * 9 + [False] * 5
