@@ -1,5 +1,7 @@
 """Opens media files in the formats that fastdims reads, and in no others. This needs no torch."""
 
+from contextlib import suppress
+from itertools import dropwhile, islice, takewhile
 from pathlib import Path
 
 import av
@@ -15,6 +17,7 @@ _CONTAINER_FORMATS = (
     "mov,matroska,mpegts,mpeg,avi,flv,asf,ogg,mxf,rm,dv,wtv,nut,gif,ivf,yuv4mpegpipe,"
     "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac"
 )
+_REORDERED = 16  # packets, among which is the picture that is shown first
 _OPTIONS = {
     "protocol_whitelist": "file",
     "format_whitelist": _CONTAINER_FORMATS,
@@ -50,19 +53,26 @@ def open_container(
 def clock_origin(container: InputContainer) -> float:
     """Finds the stamp from which a video's times are counted: that of its first picture.
 
+    The streams' own start times will not do. With no decoder, FFmpeg often copies them from another stream.
+
     Args:
-        container: An open file. If it has no pictures, its own start is taken.
+        container: A file that has just been opened, of which this reads the first packets. If it has no
+            pictures, its own start is taken.
 
     Returns:
         The stamp, in seconds.
 
     Example:
-        >>> seconds = frame.time - clock_origin(container)  # doctest: +SKIP
+        >>> with open_container("talk.mkv") as container:  # doctest: +SKIP
+        ...     origin = clock_origin(container)
     """
-    starts = [
-        float(stream.start_time * stream.time_base)
-        for stream in container.streams.video
-        if stream.start_time is not None and stream.time_base
-        if not stream.disposition & av.stream.Disposition.attached_pic
-    ]
-    return min(starts, default=(container.start_time or 0) / av.time_base)
+    stills = av.stream.Disposition.attached_pic | av.stream.Disposition.timed_thumbnails
+    videos = [stream for stream in container.streams.video if not stream.disposition & stills]
+    stamps = []
+    with suppress(av.FFmpegError):
+        packets = takewhile(lambda packet: packet.size, container.demux(videos[0])) if videos else iter(())
+        decodable = dropwhile(lambda packet: not packet.is_keyframe, packets)
+        for packet in islice((packet for packet in decodable if not packet.is_discard), _REORDERED):
+            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+                stamps.append(float(stamp * packet.time_base))
+    return min(stamps, default=(container.start_time or 0) / av.time_base)

@@ -92,14 +92,15 @@ def read_transcript(path: Path | str) -> list[Cue]:
     return cues
 
 
-def read_subtitle_stream(video: Path | str) -> list[Cue]:
+def read_subtitle_stream(video: Path | str, length: int | None = None) -> list[Cue]:
     """Reads the text subtitles inside a video: an English track, else the default one, else the first.
 
     Args:
         video: The video file.
+        length: Read only this many bytes of it.
 
     Returns:
-        The cues, or none if it has no text track.
+        The cues, timed from its first picture, or none if it has no text track.
 
     Example:
         >>> read_subtitle_stream("talk.mkv")  # doctest: +SKIP
@@ -107,7 +108,7 @@ def read_subtitle_stream(video: Path | str) -> list[Cue]:
     """
     import av
 
-    from fastdims.io.media import open_container
+    from fastdims.io.media import clock_origin, open_container
 
     def preference(stream: Any) -> tuple[bool, bool, bool]:
         flags = av.stream.Disposition
@@ -115,11 +116,12 @@ def read_subtitle_stream(video: Path | str) -> list[Cue]:
         return not stream.disposition & flags.forced, english, bool(stream.disposition & flags.default)
 
     try:
-        with open_container(video) as container:
+        with open_container(video, length=length) as container:
             streams = [stream for stream in container.streams.subtitles if _may_hold_text(stream)]
             if not streams:
                 return []
-            origin = (container.start_time or 0) / av.time_base
+            with open_container(video, length=length) as pictures:
+                origin = clock_origin(pictures)
             return _said_once(_track_cues(container.demux(max(streams, key=preference)), origin))
     except av.FFmpegError as error:
         raise InputError(f"{video}: cannot read its subtitles ({error.strerror})") from None
@@ -240,7 +242,8 @@ def _track_cues(packets: Iterable[Any], origin: float) -> Iterator[Cue]:
             events = (part.ass.decode(errors="replace") for part in packet.decode())
             text = "\n".join(spoken_part(event.split(",", 8)[-1]) for event in events)
         start = float(packet.pts * packet.time_base) - origin
-        yield Cue(text, start, start + float((packet.duration or 0) * packet.time_base))
+        end = start + float((packet.duration or 0) * packet.time_base)
+        yield Cue(text, round(max(start, 0.0), 3), round(max(end, 0.0), 3))
 
 
 def _stamped_cues(text: str) -> list[Cue]:

@@ -1,6 +1,7 @@
 """Streams a file's sound as 16 kHz mono, in step with its pictures."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import av
@@ -10,7 +11,8 @@ from av.stream import Discard, Disposition
 
 from fastdims.errors import InputError
 from fastdims.io.media import clock_origin, open_container
-from fastdims.video.container import format_of
+from fastdims.video.container import Source, format_of
+from fastdims.video.mp4 import cut_box
 from fastdims.video.packets import BROADCAST_FORMATS, MAX_GAP
 
 RATE = 16_000
@@ -22,44 +24,75 @@ _TOLERATED_DRIFT = 0.1  # seconds between a frame's stamp and the count of the s
 _SIDE_TRACKS = Disposition.comment | Disposition.visual_impaired | Disposition.descriptions
 
 
-def audio_tracks(path: Path | str) -> list[int]:
-    """The indexes of a file's audio streams that can be decoded, the likeliest to be the main one first."""
-
-    def preference(stream: av.AudioStream) -> tuple[bool, bool]:
-        return not stream.disposition & _SIDE_TRACKS, bool(stream.disposition & Disposition.default)
-
-    with open_container(path) as container:
-        streams = [stream for stream in container.streams.audio if stream.codec_context]
-        return [stream.index for stream in sorted(streams, key=preference, reverse=True)]
-
-
-class AudioTrack:
-    """One audio stream of a file. Sample `n` sounds `n / RATE` seconds after the first picture.
+class MediaFile:
+    """A video or audio file. One that cannot be opened raises an InputError.
 
     Args:
         path: The file.
-        index: One of its `audio_tracks`.
 
     Example:
-        >>> for samples in AudioTrack("talk.mp4", 1).blocks(RATE):  # doctest: +SKIP
+        >>> for samples in MediaFile("talk.mp4").audio_tracks()[0].blocks(RATE):  # doctest: +SKIP
         ...     print(abs(samples).max())
     """
 
-    def __init__(self, path: Path | str, index: int) -> None:
-        self.path, self.index = path, index
-        self.damaged = False
-        """Whether `blocks` met packets that it could not decode. Silence stands in for them."""
-        with open_container(path) as container:
-            self.seconds = (container.duration or 0) / av.time_base
-            """How long the file says that it is, or 0."""
-            if format_of(container) not in BROADCAST_FORMATS:  # whose clocks jump
-                self._check_length(self.seconds)
+    def __init__(self, path: Path | str) -> None:
+        self.path, source = path, Source.of(Path(path), stream=None)
+        self.length: int | None = None
+        """How many of its bytes FFmpeg can open, if not all."""
+        try:
+            try:
+                self.open().close()
+            except av.FFmpegError:  # a fragmented MP4 that ends within a fragment's header opens without it
+                with source.path.open("rb") as file:
+                    self.length = cut_box(file, source.size)
+                self.open().close()
+        except PermissionError as error:
+            raise source.error("permission denied") from error
+        except (av.FFmpegError, OSError) as error:
+            raise source.error("not a video file, or one that is truncated or damaged") from error
+
+    def open(self) -> InputContainer:
+        """A new container, at the file's start."""
+        return open_container(self.path, length=self.length)
+
+    def audio_tracks(self) -> list["AudioTrack"]:
+        """Its audio streams, the likeliest to be the main one first."""
+
+        def preference(stream: av.AudioStream) -> tuple[bool, bool]:
+            return not stream.disposition & _SIDE_TRACKS, bool(stream.disposition & Disposition.default)
+
+        with self.open() as container:
+            streams = sorted(container.streams.audio, key=preference, reverse=True)
+            indexes, seconds = [stream.index for stream in streams], (container.duration or 0) / av.time_base
+            if indexes and format_of(container) not in BROADCAST_FORMATS:  # whose clocks jump
+                self.check_length(seconds)
+            origin = clock_origin(container) if indexes else 0
+        return [AudioTrack(self, index, origin, seconds) for index in indexes]
+
+    def check_length(self, seconds: float) -> None:
+        """Refuses sound that is too long."""
+        if seconds > MAX_HOURS * 3600:
+            raise InputError(f"{self.path}: its sound is longer than the limit of {MAX_HOURS} hours")
+
+
+@dataclass
+class AudioTrack:
+    """One audio stream of a file. Sample `n` sounds `n / RATE` seconds after the first picture."""
+
+    file: MediaFile
+    index: int
+    origin: float
+    """The stamp of the first picture, in seconds."""
+    seconds: float
+    """How long the file says that it is, or 0."""
+    damaged: bool = False
+    """Whether `blocks` met packets that it could not decode. Silence stands in for them."""
 
     def blocks(self, size: int) -> Iterator[np.ndarray]:
         """Yields float32 samples, `size` at a time. The last block may be shorter."""
         pieces: list[np.ndarray] = []
         held = 0
-        with open_container(self.path) as container:
+        with self.file.open() as container:
             for piece in self._on_the_clock(container):
                 pieces.append(piece)
                 held += piece.shape[1]
@@ -74,13 +107,13 @@ class AudioTrack:
 
     def _on_the_clock(self, container: InputContainer) -> Iterator[np.ndarray]:
         """Pieces of [2, samples], with silence in the gaps and nothing from before the first picture."""
-        origin, is_broadcast = clock_origin(container), format_of(container) in BROADCAST_FORMATS
+        origin, is_broadcast = self.origin, format_of(container) in BROADCAST_FORMATS
         position = 0
         for stamp, samples in _resampled(self._frames(container)):
             gap = 0.0 if stamp is None else stamp - origin - position / RATE
             if position and is_broadcast and not -_TOLERATED_DRIFT <= gap < MAX_GAP:
                 origin, gap = origin + gap, 0  # the clock jumped, and the pictures run on regardless
-            self._check_length(position / RATE + gap)
+            self.file.check_length(position / RATE + gap)
             if not position and gap < 0:
                 samples = samples[:, round(-gap * RATE) :]
             elif gap > (_TOLERATED_DRIFT if position else 0):
@@ -96,6 +129,9 @@ class AudioTrack:
             if stream.index != self.index:
                 stream.discard = Discard.all
         stream = next(stream for stream in container.streams.audio if stream.index == self.index)
+        if stream.codec_context is None:
+            self.damaged = True
+            return
         try:
             for packet in container.demux(stream):
                 is_last = not packet.size and packet.pos is None and packet.dts is None
@@ -108,10 +144,6 @@ class AudioTrack:
                     return
         except av.FFmpegError:
             self.damaged = True
-
-    def _check_length(self, seconds: float) -> None:
-        if seconds > MAX_HOURS * 3600:
-            raise InputError(f"{self.path}: its sound is longer than the limit of {MAX_HOURS} hours")
 
 
 def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[tuple[float | None, np.ndarray]]:

@@ -6,7 +6,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import torch
 
@@ -16,11 +15,10 @@ from fastdims.io.transcripts import Cue, read_subtitle_stream
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
 from fastdims.settings import DEFAULT_SPEECH_MODEL
-from fastdims.speech.audio import RATE, AudioTrack, audio_tracks
+from fastdims.speech.audio import RATE, AudioTrack, MediaFile
 from fastdims.speech.recognizer import Recognizer
 from fastdims.speech.voice import FRAME
 from fastdims.speech.windows import speech_windows
-from fastdims.video.container import Source
 
 _BLOCK = 512 * FRAME  # samples read at a time: 16 s
 
@@ -80,8 +78,7 @@ class Transcriber:
         Returns:
             Its own subtitles if it has any as text, and else what `recognize` gives.
         """
-        Source.of(Path(video), stream=None)
-        cues = read_subtitle_stream(video)
+        cues = read_subtitle_stream(video, MediaFile(video).length)
         return Transcript(cues) if cues else self.recognize(video)
 
     def recognize(self, video: Path | str) -> Transcript:
@@ -93,17 +90,16 @@ class Transcriber:
         Returns:
             The transcript. With no speech it has no cues, and one note that says so.
         """
-        source = Source.of(Path(video), stream=None)
-        try:
-            tracks = [AudioTrack(video, index) for index in audio_tracks(video)]
-        except (av.FFmpegError, OSError) as error:
-            raise source.error("not a video file, or one that is truncated or damaged") from error
-        if not tracks:
+        if not (tracks := MediaFile(video).audio_tracks()):
             return Transcript([], [f"{video} has no audio track, so there is no speech to transcribe."])
         for track in tracks:
             if cues := self._cues(track):
                 damage = f"Parts of the sound of {video} are damaged, so its transcript may lack words."
                 return Transcript(cues, [damage] if track.damaged else [])
+        if any(track.damaged for track in tracks):
+            return Transcript(
+                [], [f"No speech was heard in {video}, but not all of its sound could be decoded."]
+            )
         return Transcript([], [f"No speech was heard in {video}."])
 
     @loaded_once

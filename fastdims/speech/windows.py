@@ -11,12 +11,15 @@ from fastdims.speech.voice import FRAME, VoiceDetector
 FRAME_SECONDS = FRAME / RATE
 WINDOW_FRAMES = 30 * RATE // FRAME
 
-_SPEECH = 0.5  # the probability from which a frame is speech
+_SPEECH = 0.35  # the probability from which a frame is speech; Silero's usual 0.5 loses words under music
+_SHORTEST_SPEECH = 4  # frames in a row
+_LOUD_ENOUGH = 0.15  # root mean square of the loudest frame
+_MOST_GAIN = 30
 _MARGIN = 10  # frames kept on each side of speech
-_LAST_PART = WINDOW_FRAMES // 4  # of a window, in which it ends at the clearest pause
+_EARLIEST_END = WINDOW_FRAMES * 3 // 4  # a window ends at the clearest pause after this frame
 _PAUSE = 9  # frames over which a pause is judged
 
-_RECORD = np.dtype([("index", np.int64), ("voice", np.float32), ("samples", np.float32, FRAME)])
+_RECORD = np.dtype([("index", int), ("voice", np.float32), ("samples", np.float32, FRAME)])
 
 
 @dataclass(frozen=True)
@@ -29,12 +32,23 @@ class Window:
     @property
     def samples(self) -> np.ndarray:
         """[frames * FRAME]."""
-        return self.frames["samples"].reshape(-1)
+        return _amplified(self.frames["samples"]).reshape(-1)
 
     @property
     def seconds(self) -> float:
         """Its length."""
         return len(self.frames) * FRAME_SECONDS
+
+    def speech_seconds(self, start: float = 0, end: float = 30) -> float:
+        """How much of a stretch of the window is speech."""
+        voice = self.frames["voice"][round(start / FRAME_SECONDS) : round(end / FRAME_SECONDS)]
+        return np.count_nonzero(voice >= _SPEECH) * FRAME_SECONDS
+
+    def halves(self) -> tuple["Window", "Window"]:
+        """Cuts it at the clearest pause of its middle third."""
+        third = len(self.frames) // 3
+        cut = third + _clearest_pause(self.frames["voice"][third:-third])
+        return Window(self.frames[:cut]), Window(self.frames[cut:])
 
     def span(self, start: float, end: float) -> tuple[float, float]:
         """Turns a stretch of the window into the times of its speech in the track. All are in seconds."""
@@ -62,11 +76,17 @@ def speech_windows(blocks: Iterable[np.ndarray]) -> Iterator[Window]:
     for frames in _near_speech(_judged(blocks)):
         held = np.concatenate([held, frames])
         while len(held) > WINDOW_FRAMES:
-            cut = _clearest_pause(held["voice"][:WINDOW_FRAMES])
+            cut = _EARLIEST_END + _clearest_pause(held["voice"][_EARLIEST_END:WINDOW_FRAMES])
             yield Window(held[:cut])
             held = held[cut:]
-    if (held["voice"] >= _SPEECH).any():
+    if len(_sustained_speech(held)):
         yield Window(held)
+
+
+def _amplified(frames: np.ndarray) -> np.ndarray:
+    """Both models miss words in a quiet recording."""
+    loudest = float(np.sqrt(np.square(frames, dtype=np.float64).mean(axis=1).max()))
+    return frames * max(_LOUD_ENOUGH / max(loudest, _LOUD_ENOUGH / _MOST_GAIN), 1)
 
 
 def _judged(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
@@ -77,27 +97,33 @@ def _judged(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
         frames["index"], frames["samples"] = count + np.arange(len(samples)), samples
         if block.any():
             detector = detector or VoiceDetector()
-            frames["voice"] = detector(samples)
+            frames["voice"] = detector(_amplified(samples))
         count += len(samples)
         yield frames
 
 
 def _near_speech(blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
-    """The frames within `_MARGIN` of speech. The last of a block wait to see how the next one starts."""
-    waiting, last_speech = np.empty(0, _RECORD), -np.inf
+    """The frames within `_MARGIN` of speech. The end of each block is looked at again with the next."""
+    frames, given = np.empty(0, _RECORD), -1
     for block in blocks:
-        frames = np.concatenate([waiting, block])
+        frames = np.concatenate([frames[-_MARGIN - _SHORTEST_SPEECH :], block])
         indexes = frames["index"]
-        speech = np.r_[last_speech, indexes[frames["voice"] >= _SPEECH], np.inf]
+        speech = np.r_[-np.inf, _sustained_speech(frames), np.inf]
         following = np.searchsorted(speech, indexes)
-        is_near = np.minimum(speech[following] - indexes, indexes - speech[following - 1]) <= _MARGIN
-        last_speech = speech[-2]
-        waiting = frames[indexes > max(last_speech + _MARGIN, indexes[-1] - _MARGIN)]
-        yield frames[is_near]
+        distance = np.minimum(speech[following] - indexes, indexes - speech[following - 1])
+        if len(near := frames[(distance <= _MARGIN) & (indexes > given)]):
+            given = near["index"][-1]
+            yield near
+
+
+def _sustained_speech(frames: np.ndarray) -> np.ndarray:
+    """The indexes of the frames of speech, but for clicks too short to be a word."""
+    is_speech = frames["voice"] >= _SPEECH
+    runs = np.cumsum(~is_speech)  # the same number for all of a run
+    return frames["index"][is_speech & (np.bincount(runs, weights=is_speech)[runs] >= _SHORTEST_SPEECH)]
 
 
 def _clearest_pause(voice: np.ndarray) -> int:
     """The index to cut before. Of pauses that are about as clear, it is in the last."""
-    first = len(voice) - _LAST_PART
-    mean_voice = np.convolve(voice[first:], np.ones(_PAUSE) / _PAUSE, "valid")
-    return first + int(np.argmin(mean_voice + np.linspace(0.1, 0, len(mean_voice)))) + _PAUSE // 2
+    mean_voice = np.convolve(voice, np.ones(_PAUSE) / _PAUSE, "valid")
+    return int(np.argmin(mean_voice + np.linspace(0.1, 0, len(mean_voice)))) + _PAUSE // 2
