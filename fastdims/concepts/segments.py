@@ -20,7 +20,7 @@ SEGMENTS_PER_HOUR = 480
 
 _FRAMES_PER_READ = 64 * FRAMES_PER_SEGMENT
 _MARGIN = 0.25  # seconds; a cut may be found a few frames from where it is
-_MAX_PIXELS_FOR_MIDDLES = 2e9  # to decode; a few seconds of one core
+_MAX_PIXELS_FOR_MIDDLES = 1e10  # to decode; some 20 seconds of one core
 
 
 def with_short_shots_joined(shots: Sequence[Segment]) -> list[Segment]:

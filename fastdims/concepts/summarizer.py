@@ -190,7 +190,7 @@ class ConceptSummarizer:
         story, writer, segments, frames = self._inputs(video, transcript, segments)
         embeddings = self.model.embed_segments(frames, len(segments))
         concepts = self.model.nearest(embeddings, self.top or per_segment(self.model, len(segments)))
-        return self._result(writer, story, list(map(Seen, segments, concepts)), covers)
+        return self._result(writer, story, segments, concepts, covers)
 
     def stream(
         self,
@@ -223,7 +223,7 @@ class ConceptSummarizer:
             if len(seen) < len(segments):
                 yield Result(summary, segments=seen, finished=False)
             else:
-                yield self._result(_AlreadyWritten(summary), story, seen, covers)
+                yield self._result(_AlreadyWritten(summary), story, segments, so_far.concepts, covers)
 
     def incremental(self) -> IncrementalSummary:
         """Starts a summary of a live feed.
@@ -270,14 +270,21 @@ class ConceptSummarizer:
                 return self.fallback
         return self.summarizer
 
-    def _result(self, writer: Writer, story: Story, seen: list[Seen], covers: int) -> Result:
-        story.seen = prompt_of(concepts for _, concepts in seen)
+    def _result(
+        self,
+        writer: Writer,
+        story: Story,
+        segments: list[Segment],
+        concepts: list[list[Concept]],
+        covers: int,
+    ) -> Result:
+        story.seen = prompt_of(concepts)
         if not story.seen:
             story.note("The video shows none of the concepts.")
         elif not story.text:
             story.note("There is no transcript, so the summary rests on the concepts alone.")
         pipeline = Summarizer(writer, ImageTextChooser(self.model.encoder), self.transcriber)
-        return replace(pipeline.one(story, covers), segments=seen)
+        return replace(pipeline.one(story, covers), segments=list(map(Seen, segments, concepts)))
 
 
 class _Rewritten:

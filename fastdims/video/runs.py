@@ -174,7 +174,7 @@ def _decode(
         if index.ordered:
             finished = number + 1 == run.stop
         else:  # a decoder may hold 16 frames back, but a keyframe's are all shown after those before it
-            at_keyframe = number + 1 >= run.stop and keyframes[number + 1 : number + 2].any()
+            at_keyframe = number + 1 >= run.stop and any(keyframes[number + 1 : number + 2])
             finished = at_keyframe or first + len(seen) > last
         if finished:
             break
