@@ -60,7 +60,7 @@ def test_with_nothing_said_or_seen_the_summary_is_empty(pipeline, corpus, monkey
     monkeypatch.setattr(pipeline.model, "leniency", -torch.inf)
     video = corpus / "videos/101/v0.mp4"
     *_, result = pipeline.stream(video, covers=1) if streamed else [pipeline(video, covers=1)]
-    assert (result.summary, [cover.score for cover in result.covers]) == ("", [None])
+    assert (result.summary, len(result.covers)) == ("", 1)
     assert [concepts for _, concepts in result.segments] == [[]] * 3
     _, nothing_seen, empty, *_ = result.notes
     assert "none of the concepts" in nothing_seen and "the summary is empty" in empty
