@@ -11,6 +11,7 @@ from fastdims.covers import CHOOSERS
 from fastdims.covers.clearest import ClearestChooser
 from fastdims.data.manifest import Row
 from fastdims.model.dims import DIMS
+from fastdims.model.predictor import Predictor
 from fastdims.settings import Decoding
 from fastdims.training.loop import train
 from fastdims.video.runs import decode_frames
@@ -64,15 +65,17 @@ def test_the_summary_is_the_writers_and_the_covers_are_the_choosers(result_of, w
     assert [cover.score is None for cover in result.covers] == [chooser == "clearest"] * 2
 
 
-def test_a_model_that_does_both_jobs_decodes_and_runs_once(video, encoded, monkeypatch):
-    summarizer, reads = Summarizer.from_pretrained(video_model()), []
+def test_a_model_that_does_both_jobs_searches_once_and_reads_again_only_to_refine(video, monkeypatch):
+    summarizer, reads, searches = Summarizer.from_pretrained(video_model()), [], []
+    search = Predictor.__call__
+    monkeypatch.setattr(Predictor, "__call__", lambda *a, **k: searches.append(a) or search(*a, **k))
     for module in ("fastdims.video.reader", "fastdims.video.drawing"):
         monkeypatch.setattr(
             f"{module}.decode_frames", lambda *a, **k: reads.append(a) or decode_frames(*a, **k)
         )
     result = summarizer(ARTICLE, video)
     assert result.summary and result.covers[0].image()
-    assert (len(reads), len(encoded)) == (1, 1)
+    assert (len(reads), len(searches)) == (2, 1)
 
 
 def test_a_long_video_does_not_pad_the_others_to_its_length(tmp_path, encoded):
@@ -107,8 +110,8 @@ def test_covers_need_no_article(siglip, video, tmp_path):
 
 def test_with_nothing_to_say_the_summary_is_empty_and_a_note_says_so(bart, siglip, video):
     result = Summarizer.untrained(bart, siglip)(None, video)
-    assert (result.summary, result.covers[0].score) == ("", None)
-    assert "no audio track" in result.notes[0] and "only the clearest" in result.notes[1]
+    assert result.summary == "" and result.covers[0].score is not None
+    assert "no audio track" in result.notes[0] and "by its looks alone" in result.notes[1]
 
 
 def test_set_and_config_change_a_pretrained_writers_search(bart, tmp_path):
