@@ -15,9 +15,9 @@ from fastdims.nn.beam_search import Beams, Hypotheses, Progress, search_stages
 from fastdims.nn.linear import Linear
 from fastdims.ops import coverage_loss, pointer_generator_topk
 from fastdims.ops.decoder import AttentionWeights, DecoderStepper, Memory, StepWeights, attention_decoder
+from fastdims.ops.decoder.readout import ReadoutWeights, read_out
 from fastdims.ops.decoder.search_native import native_search
 from fastdims.ops.dispatch import runs_natively
-from fastdims.ops.dropout import dropout
 from fastdims.ops.masks import length_mask
 from fastdims.settings import SearchSettings
 
@@ -35,7 +35,7 @@ class SummaryDecoder(nn.Module):
         self.query = nn.Linear(size, size + self.edits)  # the extra row is the editing gate's F_d
         self.score = nn.Parameter(torch.randn(size) * size**-0.5)
         self.coverage = nn.Parameter(torch.zeros(size)) if config.coverage_weight else None
-        self.readout = Linear(state_size, size)
+        self.readout = nn.Linear(state_size, size)
         self.gate = nn.Linear(state_size + config.embedding_size, 1)
         self.generator = PointerGenerator(size, config.vocab_size)
         # Ids go by frequency, so Zipf's law is a fair start; the readout would saturate to learn it.
@@ -149,9 +149,14 @@ class SummaryDecoder(nn.Module):
         states, attention = attention_decoder(
             inputs, lengths, initial, self.recurrent.weight, memory, weights
         )
-        readout = self.readout(dropout(states, self.config.dropout, self.training))
-        hidden = readout.sigmoid() if self.config.output_activation == "sigmoid" else readout.tanh()  # eq. 16
-        return hidden, self.gate(torch.cat([states, encoding.previous], 2)).squeeze(2), attention
+        hidden, gate_logit = read_out(  # eq. 16
+            states,
+            encoding.previous,
+            ReadoutWeights(self.readout.weight, self.readout.bias, self.gate.weight, self.gate.bias),
+            sigmoid=self.config.output_activation == "sigmoid",
+            dropout=self.config.dropout if self.training else 0.0,
+        )
+        return hidden, gate_logit, attention
 
 
 def _doubled_words(batch: Batch) -> Tensor:

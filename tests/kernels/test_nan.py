@@ -22,6 +22,10 @@ CASES = {
     "optimizer": ("optimizer kernel", {"adam": False, "decays": False, "tensors": 1}),
     "pointer loss": ("pointer loss kernel", POINTER | {"hidden": 16}),
     "wide pointer loss": ("pointer loss kernel", POINTER | {"hidden": 520}),
+    "readout": (
+        "readout kernel",
+        {"state": 4, "embedding": 4, "output": 4, "sigmoid": False, "dropout": True},
+    ),
     "self-attention": (
         "self-attention kernel",
         {"width": 16, "inner": 16, "heads": 1, "layers": 1, "ragged": False},

@@ -21,6 +21,7 @@ SIZES = {
     "decoder kernel by row": DECODER | {"steps": 4},
     "decoder kernel by step": DECODER | {"steps": 4},
     "search step kernel": DECODER | {"embedding": 12, "output": 16, "beams": 2, "sigmoid": False},
+    "readout kernel": {"state": 48, "embedding": 20, "output": 16, "sigmoid": False, "dropout": True},
     "pointer loss kernel": POINTER,
     "top k kernel": {"vocabulary": 300, "hidden": 16, "biased": True, "k": 5, "bans": 200},
     "self-attention kernel": {"width": 32, "inner": 64, "heads": 2, "layers": 1, "ragged": True},

@@ -52,6 +52,10 @@ def test_training_compiles_and_launches_the_kernels():
     assert int(re.search(r"(\d+) Triton launches", done.stderr)[1]) > 100
 
 
+def test_a_default_training_step_takes_at_most_100_launches():
+    assert 50 < int(on_stand_in("", "-m", "tests.stand_in_gpu.count_launches").stdout) <= 100
+
+
 def test_with_no_c_compiler_torchs_own_triton_kernels_stay_off_too(tmp_path):
     script = "import torch; from fastdims.runtime.device import pick_device\n"
     script += "x = torch.ones(4, 8, 1, device=pick_device()); x.bmm(x.mT)"
