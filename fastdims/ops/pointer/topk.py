@@ -92,7 +92,7 @@ def pointer_generator_topk(
 
 def _ban_class(banned: Tensor | None) -> int:
     """The kernel has a variant for no bans, for those that fit in one tile, and for more."""
-    return 0 if banned is None or not banned.shape[2] else 20 if banned.shape[2] <= 128 else 200
+    return 0 if banned is None or not banned.shape[2] else 20 if banned.shape[2] <= 64 else 200
 
 
 def _empty_best(hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:

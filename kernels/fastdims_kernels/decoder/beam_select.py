@@ -132,7 +132,7 @@ def _select(
         if SIZES.ngram > 0:  # a word is banned where the n - 1 before it are the summary's last n - 1
             possible = real & (positions >= SIZES.ngram - 1) & (positions <= step)
             repeats = possible
-            for back in range(1, SIZES.ngram):
+            for back in tl.static_range(1, SIZES.ngram):
                 recent = tl.load(earlier + step + 1 - back, real & (step + 1 >= back) & (back > 1), other=-1)
                 before = tl.load(earlier + positions - back, possible, other=-1)
                 repeats &= before == tl.where(back == 1, word, recent)
@@ -141,9 +141,9 @@ def _select(
     if repeatable is not None:
         doubled = allowed == word
         for start in range(128, repeatable_size, 128):
-            doubled |= (
-                tl.load(repeatable + start + offsets, start + offsets < repeatable_size, other=-1) == word
-            )
+            more = tl.load(repeatable + start + offsets, start + offsets < repeatable_size, other=-1)
+            doubled |= more == word
+            tl.debug_barrier()  # only so that ptxas does not unroll a loop that seldom runs twice
         tl.store(
             banned + SIZES.longest + 1,
             tl.where(tl.max(doubled.to(tl.int32), 1, keep_dims=True) > 0, -1, word),

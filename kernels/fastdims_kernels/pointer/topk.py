@@ -13,13 +13,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdims_kernels.common import ALL_REGISTERS, LOG2_E, dot_precision, launcher, load_tile, tile_size
+from fastdims_kernels.common import (
+    ALL_REGISTERS,
+    LOG2_E,
+    dot_precision,
+    launcher,
+    load_tile,
+    row_products,
+    tile_size,
+)
 from fastdims_kernels.pointer.mixture import FLOOR, NEVER, load_ids, log_sigmoid, mix
 
 COLUMNS = tl.constexpr(64)
 """Words in a tile, and so groups for a program of the first launch."""
 CANDIDATES = tl.constexpr(128)
 """Words that the second launch scores at once."""
+
+BANS = tl.constexpr(64)
+"""Of a row's bans, those that the second launch keeps in registers."""
 
 PARTS = tl.constexpr(4)
 """With only a few rows, this many programs share the groups of one."""
@@ -28,6 +39,7 @@ MOST_GROUPS = tl.constexpr(4096)
 """Whose maxima the second launch holds in registers."""
 
 _WIDEST_RESIDENT_ROW_BYTES = 512  # wider rows would not fit in shared memory beside the tiles
+_REGISTERS_FOR_THREE = 168  # programs on a multiprocessor, whose products then overlap the others' softmax
 
 
 class _Summary(NamedTuple):
@@ -72,14 +84,15 @@ def topk(
     block_k = tile_size(width) if resident and not exact else tile_size(width, 32 if exact else 128)
     _summarize_groups[row_tiles, programs](
         **shared, **sizes, total_rows=rows, BLOCK_M=block_m, BLOCK_K=block_k,
-        PRECISION=dot_precision(hidden), maxnreg=ALL_REGISTERS,
+        PRECISION=dot_precision(hidden), num_stages=3 if block_k <= 128 else 2,
+        maxnreg=_REGISTERS_FOR_THREE if width <= 128 and not exact else ALL_REGISTERS,
     )  # fmt: skip
     _choose_words[(rows,)](
         **shared, **sizes, gate_logit=gate_logit, attention=attention, sorted_ids=sorted_ids,
         source_order=source_order, banned=banned if bans else None, log_probs=log_probs, ids=ids,
         steps=hidden.shape[1], source=sorted_ids.shape[1], bans=bans, k=k, PROGRAMS=programs,
         BLOCK_PROGRAMS=triton.next_power_of_2(programs), BLOCK_BEST=triton.next_power_of_2(k),
-        BLOCK_WIDTH=tile_size(width, 256 // hidden.element_size()), MORE_BANS=bans > CANDIDATES.value,
+        BLOCK_WIDTH=tile_size(width, 256 // hidden.element_size()), MORE_BANS=bans > BANS.value,
         maxnreg=ALL_REGISTERS,
     )  # fmt: skip
 
@@ -104,39 +117,39 @@ def _scan(
     hidden, weight, bias, summary, total_rows, VOCABULARY: tl.constexpr, WIDTH: tl.constexpr,
     GROUP: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_K: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
-    """Each group has a running softmax of its own, in base 2."""
+    """The softmax is in base 2. Each thread runs its own, so that threads meet only after the last tile."""
     SHARING: tl.constexpr = PARTS if BLOCK_M == FEW_ROWS else 1
     OWN: tl.constexpr = COLUMNS // SHARING  # groups; a tile has SHARING words of each
+    # On tensor cores, a thread holds every 8th column of its rows, unless the warps share out the columns.
+    SOFTMAXES: tl.constexpr = 32 if BLOCK_M == FEW_ROWS else 8
     part, lanes = tl.program_id(0) % SHARING, tl.arange(0, COLUMNS)
     rows = (tl.program_id(0) // SHARING).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
     inside, depth = rows < total_rows, tl.arange(0, BLOCK_K)
     if WIDTH <= BLOCK_K:
         resident = load_tile(hidden, rows, inside, depth, WIDTH)
-    STAGES: tl.constexpr = 1 if WIDTH > BLOCK_K else 4 if BLOCK_K <= 128 else 2
-    maxima, totals = tl.full([BLOCK_M, COLUMNS], FLOOR, tl.float32), tl.zeros([BLOCK_M, COLUMNS], tl.float32)
-    first_words = (tl.program_id(1) * GROUP + lanes // OWN) * COLUMNS + part * OWN + lanes % OWN
-    for member in tl.range(0, GROUP, SHARING, num_stages=STAGES):
-        words = first_words + member * COLUMNS
-        offsets = tl.zeros([1, COLUMNS], tl.float32)
+    maxima = tl.full([BLOCK_M, COLUMNS], FLOOR, tl.float32)
+    running_max = tl.full([BLOCK_M, SOFTMAXES], FLOOR, tl.float32)
+    totals = tl.zeros([BLOCK_M, SOFTMAXES], tl.float32)
+    first_word, words = tl.program_id(1) * GROUP * COLUMNS + part * OWN, lanes // OWN * COLUMNS + lanes % OWN
+    for member in range(0, GROUP, SHARING):
+        first = first_word + member * COLUMNS
+        known, tile_weight = words < VOCABULARY - first, weight + first.to(tl.int64) * WIDTH
+        offsets = tl.where(known[None, :], 0.0, NEVER)
         if bias is not None:
-            offsets = tl.load(bias + words[None, :], words[None, :] < VOCABULARY, other=0.0)
+            offsets = tl.load(bias + first + words[None, :], known[None, :], other=NEVER)
         if WIDTH <= BLOCK_K:
-            tile = load_tile(weight, words, words < VOCABULARY, depth, WIDTH)
+            tile = load_tile(tile_weight, words, known, depth, WIDTH)
             logits = tl.dot(resident, tl.trans(tile), input_precision=PRECISION)
         else:
-            logits = tl.zeros([BLOCK_M, COLUMNS], tl.float32)
-            for start in range(0, WIDTH, BLOCK_K):
-                left = load_tile(hidden, rows, inside, start + depth, WIDTH)
-                right = load_tile(weight, words, words < VOCABULARY, start + depth, WIDTH)
-                logits = tl.dot(left, tl.trans(right), logits, input_precision=PRECISION)
-        logits = logits * LOG2_E + tl.where(
-            (words < VOCABULARY)[None, :], offsets.to(tl.float32) * LOG2_E, NEVER
-        )
-        ratio = tl.exp2(-tl.abs(logits - maxima))  # of the smaller to the larger; it carries a NaN on
-        totals = tl.where(logits > maxima, totals * ratio + 1.0, totals + ratio)
+            logits = row_products(hidden, rows, inside, tile_weight, words, known, WIDTH, BLOCK_K, PRECISION)
+        logits = logits * LOG2_E + offsets.to(tl.float32) * LOG2_E
         maxima = tl.maximum(maxima, logits)
-    row_max, slots = tl.max(maxima, 1), rows * tl.num_programs(1) + tl.program_id(1)
-    total = tl.sum(totals * tl.exp2(maxima - row_max[:, None]), 1)
+        by_thread = tl.reshape(logits, [BLOCK_M, COLUMNS // SOFTMAXES, SOFTMAXES])
+        new_max = tl.maximum(running_max, tl.max(by_thread, 1))
+        totals = totals * tl.exp2(running_max - new_max) + tl.sum(tl.exp2(by_thread - new_max[:, None, :]), 1)
+        running_max = new_max
+    row_max, slots = tl.max(running_max, 1), rows * tl.num_programs(1) + tl.program_id(1)
+    total = tl.sum(totals * tl.exp2(running_max - row_max[:, None]), 1)
     parts = tl.arange(0, PARTS // SHARING)[None, :]
     lse = tl.where(parts == 0, ((row_max + tl.log2(total)) / LOG2_E)[:, None], NEVER)
     tl.store(summary.lse + slots[:, None] * PARTS + part + parts, lse, inside[:, None])
@@ -148,18 +161,29 @@ def _scan(
 
 
 @triton.jit
+def _materialized(vector):
+    """The same values. Triton passes them between threads, where it would have each work them out again."""
+    return tl.gather(vector, tl.arange(0, vector.shape[0]), 0)
+
+
+@triton.jit
 def _logits(hidden, weight, bias, words, known, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Of a few words for one row."""
     offsets = tl.zeros(words.shape, tl.float32)
     if bias is not None:
         offsets = tl.load(bias + words, known, other=0.0)
-    logits = tl.zeros(words.shape, tl.float32)
+    # In strips of 64 bytes, only 4 threads share a word, and they add up their parts once.
+    STRIP: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth
+    parts = tl.zeros([words.shape[0], 4], tl.float32)
     for start in range(0, WIDTH, BLOCK):
-        depth = start + tl.arange(0, BLOCK)
-        row = tl.load(hidden + depth[None, :], depth[None, :] < WIDTH, other=0.0)
-        logits += tl.sum(load_tile(weight, words, known, depth, WIDTH).to(tl.float32) * row.to(tl.float32), 1)
-    # A sum leaves copies in many threads, which would all repeat what follows. This gives each thread one.
-    return tl.gather(logits, tl.arange(0, words.shape[0]), 0) + offsets.to(tl.float32)
+        for offset in tl.static_range(0, BLOCK, STRIP):
+            depth = start + offset + tl.arange(0, STRIP)
+            row = tl.load(hidden + depth[None, :], depth[None, :] < WIDTH, other=0.0)
+            products = load_tile(weight, words, known, depth, WIDTH).to(tl.float32) * row.to(tl.float32)
+            parts += tl.sum(tl.reshape(products, [words.shape[0], 4, STRIP // 4]), 2)
+    logits = tl.sum(parts, 1)
+    # A sum leaves copies in many threads, which would all repeat what follows.
+    return _materialized(logits) + offsets.to(tl.float32)
 
 
 @triton.jit
@@ -186,23 +210,36 @@ def _word_of(entry):
 
 
 @triton.jit
+def _is_among(words, others):
+    return tl.max((words[None, :] == _materialized(others)[:, None]).to(tl.int32), 0) > 0
+
+
+@triton.jit
+def _best_entry(entries):
+    """`tl.max`. A warp finds the maximum of 32-bit integers in one instruction, so it takes two of those."""
+    by_warp = tl.reshape(entries, [entries.shape[0] // 32, 32])
+    high, low = (by_warp >> 32).to(tl.int32), by_warp.to(tl.uint32)
+    best_high = tl.max(high, 1)
+    best_low = tl.max(tl.where(high == best_high[:, None], low, 0), 1)
+    return tl.max(best_high.to(tl.int64) << 32 | best_low.to(tl.int64))
+
+
+@triton.jit
 def _merge(best, scores, words, first_bans, banned, bans, MORE_BANS: tl.constexpr):
     """Let the words that are not banned, and not among the best yet, displace the worst of the best."""
     nothing: tl.constexpr = -(1 << 63)
-    entries = tl.where(scores == NEVER, nothing, _entry(scores, words))
-    entry, worst = tl.max(entries), tl.min(best)
+    refused = (scores == NEVER) | _is_among(words, _word_of(best))
+    if banned is not None:
+        refused |= _is_among(words, first_bans)
+        if MORE_BANS:
+            for start in range(BANS, bans, BANS):
+                refused |= _is_among(words, load_ids(banned, start + tl.arange(0, BANS), bans))
+    entries = tl.where(refused, nothing, _entry(scores, words))
+    entry, worst = _best_entry(entries), tl.min(best)
     while entry > worst:
-        word = _word_of(entry)
-        refused = tl.max((_word_of(best) == word).to(tl.int32))
-        if banned is not None:
-            matches = first_bans == word
-            if MORE_BANS:
-                for start in range(CANDIDATES, bans, CANDIDATES):
-                    matches |= load_ids(banned, start + tl.arange(0, CANDIDATES), bans) == word
-            refused |= tl.max(matches.to(tl.int32))
-        best = tl.where((best == worst) & (refused == 0), entry, best)
+        best = tl.where(best == worst, entry, best)
         entries = tl.where(entries == entry, nothing, entries)
-        entry, worst = tl.max(entries), tl.min(best)
+        entry, worst = _best_entry(entries), tl.min(best)
     return best
 
 
@@ -211,6 +248,14 @@ def _may_enter(group, shift, best):
     """Whether a group can hold a better word than the worst of the best. Its maximum is rounded up."""
     bound = _ordered(group | (MOST_GROUPS - 1)).to(tl.float32, bitcast=True)
     return (bound > FLOOR) & (bound + shift > _score_of(tl.min(best)))
+
+
+@triton.jit
+def _load_source(sorted_ids, source_order, start, source):
+    """For a tile of the sorted source: each word's position, the word, and the one after it."""
+    indices = start + tl.arange(0, CANDIDATES)
+    positions = tl.load(source_order + indices, indices < source, other=0)
+    return positions, load_ids(sorted_ids, indices, source), load_ids(sorted_ids, indices + 1, source)
 
 
 @triton.jit
@@ -233,9 +278,10 @@ def _choose_words(
     source_order += first_position
     if banned is not None:
         banned += row * bans
-        first_bans = load_ids(banned, tl.arange(0, CANDIDATES), bans)
+        first_bans = load_ids(banned, tl.arange(0, BANS), bans)
     else:
         first_bans = None
+    upcoming = _load_source(sorted_ids, source_order, 0, source)
     parts = tl.arange(0, BLOCK_PROGRAMS * PARTS)
     lse = tl.load(summary.lse + row * PROGRAMS * PARTS + parts, parts < PROGRAMS * PARTS, other=NEVER)
     gate = tl.load(gate_logit + row).to(tl.float32)
@@ -254,16 +300,15 @@ def _choose_words(
     carried_word, carried_mass = tl.full([], -1, tl.int32), tl.zeros([], tl.float32)
     for start in tl.range(0, source, CANDIDATES, num_stages=1):
         offsets = tl.arange(0, CANDIDATES)
-        indices = start + offsets
-        positions = tl.load(source_order + indices, indices < source, other=0)
-        words, following = load_ids(sorted_ids, indices, source), load_ids(sorted_ids, indices + 1, source)
-        mass = tl.load(attention + positions, indices < source, other=0.0).to(tl.float32)
+        positions, words, following = upcoming
+        mass = tl.load(attention + positions, start + offsets < source, other=0.0).to(tl.float32)
         known = (words >= 0) & (words < VOCABULARY)
         is_last = (words >= 0) & (words != following)  # of a run of one word, which has the run's whole mass
         generated = _logits(hidden, weight, bias, words, known & is_last, WIDTH, BLOCK_WIDTH) + shift
         _, mass = tl.associative_scan((words, mass), 0, _add_within_run)
         mass += tl.where(words == carried_word, carried_mass, 0.0)
         if start + CANDIDATES < source:
+            upcoming = _load_source(sorted_ids, source_order, start + CANDIDATES, source)
             carried_word = tl.sum(tl.where(offsets == CANDIDATES - 1, words, 0))
             carried_mass = tl.sum(tl.where(offsets == CANDIDATES - 1, mass, 0.0))
         scores = tl.where(is_last, mix(tl.where(known, generated, NEVER), gate, mass), NEVER)
