@@ -94,16 +94,13 @@ class ImageTextModel(nn.Module):
         Example:
             >>> model.encode_images(frames).tokens
         """
-        pooled, grid = self.towers.images(self._pixels(frames))
+        # With channels first, a ViT's tokens come out transposed, and every layer copies them.
+        pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
+        pooled, grid = self.towers.images(pixels.contiguous(memory_format=torch.channels_last))
         if grid.shape[-1] > GRID:
             grid = F.adaptive_avg_pool2d(grid, GRID)
         tokens = grid.flatten(2).mT
         return Encoded(pooled, tokens, torch.full((len(tokens),), tokens.shape[1], device=self.device))
-
-    def _pixels(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
-        # With channels first, a ViT's tokens come out transposed, and every layer copies them.
-        pixels = self.towers.pixels(list(frames)).to(self.device, self.dtype)
-        return pixels.contiguous(memory_format=torch.channels_last)
 
     def encode_texts(self, texts: Sequence[str]) -> Encoded:
         """Runs the text encoder on one batch, with gradients if the weights want them.
@@ -126,12 +123,11 @@ class ImageTextModel(nn.Module):
         return Encoded(pooled, tokens[:, : longest + 2], with_marks)
 
     @torch.no_grad()
-    def embed_images(self, frames: Sequence[Tensor] | Tensor, rough: bool = False) -> Tensor:
+    def embed_images(self, frames: Sequence[Tensor] | Tensor) -> Tensor:
         """Embeds any number of frames, a batch at a time.
 
         Args:
             frames: N of uint8 [3, H, W].
-            rough: For a first look. A SigLIP then takes under half the time, and comes close.
 
         Returns:
             Unit vectors, float32 [N, D], on the model's device.
@@ -140,11 +136,7 @@ class ImageTextModel(nn.Module):
             >>> model.embed_images(read_frames("clip.mp4", [0, 100]).data)
         """
         starts = range(0, len(frames), self.batch_size)
-        batches = (frames[start : start + self.batch_size] for start in starts)
-        if rough:
-            pooled = [self.towers.rough_images(self._pixels(batch)) for batch in batches]
-        else:
-            pooled = [self.encode_images(batch).pooled for batch in batches]
+        pooled = [self.encode_images(frames[start : start + self.batch_size]).pooled for start in starts]
         return F.normalize(torch.cat(pooled).float(), dim=-1)
 
     @torch.no_grad()

@@ -21,7 +21,6 @@ from fastdims.backbones.loading import (
     tokenized,
     without_random_weights,
 )
-from fastdims.backbones.token_merging import roughly_pooled
 from fastdims.errors import InputError
 
 OPEN_CLIP_PREFIXES = ("hf-hub:", "local-dir:")
@@ -44,11 +43,6 @@ class Towers(nn.Module):
     def images(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """[N, D] and the patch grid [N, C, H, W]."""
         raise NotImplementedError
-
-    def rough_images(self, pixels: Tensor) -> Tensor:
-        """[N, D]: close to the embedding of `images`, and quicker if the model has a way to be."""
-        pooled, _ = self.images(pixels)
-        return pooled
 
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         """[N, D] and [N, L, C]."""
@@ -87,11 +81,6 @@ class TransformersTowers(Towers):
         side = math.isqrt(output.last_hidden_state.shape[1])
         patches = output.last_hidden_state[:, -side * side :]  # after any class token
         return output.pooler_output, patches.mT.unflatten(2, (side, side))
-
-    def rough_images(self, pixels: Tensor) -> Tensor:
-        if self.model.config.model_type == "siglip":
-            return roughly_pooled(self.model.vision_model, pixels)
-        return super().rough_images(pixels)
 
     def texts(self, texts: list[str], device: torch.device) -> tuple[Tensor, Tensor]:
         if self.model.config.model_type.startswith("siglip"):

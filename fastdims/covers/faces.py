@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageStat
 from torch import Tensor
 
 from fastdims.backbones.loading import optional
@@ -22,6 +22,8 @@ _DETECTING = threading.Lock()  # a cascade holds the picture that it is searchin
 _WINDOW = 22  # pixels: pictures are scaled until the smallest face of interest has this side
 _MIN_VOTES = 4  # overlapping detections, below which most are not faces
 _TILT = 25  # degrees; a cascade allows about half of this either way
+_TILTED_VOTE = 0.7  # tilted faces are rarer, so more of these detections are false
+_OTHER_HUE = 5  # times as many votes are needed where the hue is not skin's, as under a stage light
 _TALKING_HEAD = 1 / 8  # of the picture's shorter side; the eyes of a smaller face hardly show
 _FACE_SIDE = 140  # pixels, at which eyes are looked for
 _MIN_EYE_VOTES = 6  # with fewer in every frame, the eyes are hidden or turned away
@@ -71,19 +73,22 @@ def find_faces(image: Image.Image, smallest: float, any_pose: bool = False) -> l
     """
     scale = min(1, _WINDOW / (smallest * min(image.size)))
     size = max(1, round(scale * image.width)), max(1, round(scale * image.height))
-    grey = ImageOps.autocontrast(image.convert("L").resize(size, Image.Resampling.BILINEAR), cutoff=1)
+    small = image.convert("RGB").resize(size, Image.Resampling.BILINEAR)
+    grey = ImageOps.autocontrast(small.convert("L"), cutoff=1)
     found = _detect(_FRONTAL, grey)
     if any_pose:
-        found += [
-            *_detect(_PROFILE, grey),
-            *_mirrored_profiles(grey),
-            *_tilted(grey, _TILT),
-            *_tilted(grey, -_TILT),
+        found += [*_detect(_PROFILE, grey), *_mirrored_profiles(grey)]
+        found += [*_tilted(grey, _TILT), *_tilted(grey, -_TILT)]
+    if _is_in_colour(small):
+        found = [
+            Face(box, votes if _has_hue_of_skin(small.crop(box.grown(-0.2))) else votes // _OTHER_HUE)
+            for box, votes in found
         ]
     faces: list[Face] = []
     for box, votes in sorted(found, key=lambda face: -face.votes):
         box = Box._make(round(edge / scale) for edge in box)
-        if not any(_holds_middle(face.box, box) or _holds_middle(box, face.box) for face in faces):
+        is_known = any(_holds_middle(face.box, box) or _holds_middle(box, face.box) for face in faces)
+        if votes >= _MIN_VOTES and not is_known:
             faces.append(Face(box, votes))
     return sorted(faces, key=lambda face: -face.box.width)
 
@@ -152,7 +157,20 @@ def _tilted(grey: Image.Image, degrees: float) -> Iterator[Face]:
         from_centre = complex(box.left + box.right - grey.width, box.top + box.bottom - grey.height) / 2
         shift = from_centre * cmath.rect(1, math.radians(degrees)) - from_centre
         x, y = round(shift.real), round(shift.imag)
-        yield Face(Box(box.left + x, box.top + y, box.right + x, box.bottom + y), votes)
+        yield Face(Box(box.left + x, box.top + y, box.right + x, box.bottom + y), round(_TILTED_VOTE * votes))
+
+
+def _is_in_colour(image: Image.Image) -> bool:
+    """False for black and white, even with a tint."""
+    _, blue, red = ImageStat.Stat(image.convert("YCbCr")).stddev
+    return max(blue, red) > 3
+
+
+def _has_hue_of_skin(patch: Image.Image) -> bool:
+    """Skin of every tone lies between red and orange. Its brightness is not asked."""
+    luma, blue, red = ImageStat.Stat(patch.convert("YCbCr")).median
+    redness, yellowness = red - 128, 128 - blue
+    return redness > 0.04 * luma and yellowness < 2 * redness
 
 
 def _holds_middle(box: Box, other: Box) -> bool:

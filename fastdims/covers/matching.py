@@ -96,10 +96,10 @@ class ImageTextChooser(CoverChooser):
         frames = survey.read(scaled_size(info.height, info.width, max(SIDE, model.image_side)))
         story.note(*frames.notes)
         shortlist, pictures = survey.shortlist(frames)
-        first_looks = model.embed_images(pictures, rough=True)
+        embeddings = model.embed_images(pictures)
         return replace(
             shortlist,
-            scores=lambda subject: first_looks @ query(subject),
+            scores=lambda subject: embeddings @ query(subject),
             rescore=lambda subject, _, pictures: model.embed_images(pictures) @ query(subject),
         )
 

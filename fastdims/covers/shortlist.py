@@ -13,7 +13,6 @@ from fastdims.covers.ranking import choose_covers
 
 _ROUNDS = 3  # of refining, for as long as the best candidates turn out to be flawed
 _CONTESTED = 2  # the best candidates, for which the model compares several frames
-_FINALISTS = 2  # for each of those
 
 
 class Finalists(NamedTuple):
@@ -72,24 +71,32 @@ class Shortlist:
 
         def choose(count: int) -> list[int]:
             merits = looks.sharpness if scores is None else torch.tensor([frame.score for frame in frames])
-            # A first look may have been scored more roughly, so it never outranks a refined frame.
+            # Only a refined frame is known to be out of any fade and to have its eyes open.
             order = sorted(range(len(frames)), key=lambda number: (number not in refined, -merits[number]))
             return choose_covers(-torch.tensor(order).argsort(), looks, count)
 
         wanted = choose(max(count, _CONTESTED) if self.rescore else count)
         contested = wanted[:_CONTESTED]
-        for _ in range(_ROUNDS if self.refine else 0):
-            assert self.refine
-            for number, finalists in self.refine(wanted):
-                winner, score = 0, frames[number].score
-                if self.rescore:
-                    pictures = finalists.pictures[: _FINALISTS if number in contested else 1]
-                    rescored = self.rescore(subject, number, pictures)
-                    winner, score = int(rescored.argmax()), rescored.max().item()
-                frames[number] = replace(finalists.frames[winner], score=score)
+        for _ in range(_ROUNDS):
+            for number, finalists in self.refine(wanted) if self.refine else ():
+                scored = self._scored(subject, number, frames[number], finalists, number in contested)
+                winner = max(range(len(scored)), key=lambda row: scored[row].score or 0)
+                frames[number] = scored[winner]
                 for column, found in zip(looks, finalists.looks, strict=True):
                     column[number] = found[winner]
-            refined.update(wanted)
-            if not (wanted := [number for number in choose(count) if number not in refined]):
+                refined.add(number)
+            if not (self.refine and (wanted := [n for n in choose(count) if n not in refined])):
                 break
         return [frames[number] for number in choose(count)]
+
+    def _scored(
+        self, subject: str, number: int, candidate: Cover, finalists: Finalists, is_contested: bool
+    ) -> list[Cover]:
+        """The first finalist with its score, and the others too if the candidate is contested."""
+        frames = finalists.frames if is_contested else finalists.frames[:1]
+        frames = [replace(frame, score=candidate.score) for frame in frames]
+        new = [row for row, frame in enumerate(frames) if frame.index != candidate.index]
+        if self.rescore and new:
+            for row, score in zip(new, self.rescore(subject, number, finalists.pictures[new]), strict=True):
+                frames[row].score = score.item()
+        return frames

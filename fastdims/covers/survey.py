@@ -24,7 +24,9 @@ _BLURRED = 0.6  # of the video's usual sharpness
 _MAX_DECODED = 2e9
 _SCANNED, _SCANNED_A_MINUTE, _MAX_SCANNED = 5e7, 3e7, 4e8
 _SECOND_LOOK = 200  # frames
-_MIN_SCORED, _MAX_SCORED, _SCORED_A_MINUTE = 12, 64, 4
+# How many frames a model scores: a video's shots, up to the first bound, and other views up to the second.
+_SHOTS_A_MINUTE, _MAX_SCORED = 20, 64
+_VIEWS, _VIEWS_A_MINUTE = 8, 4
 
 
 @dataclass
@@ -124,13 +126,14 @@ class Survey:
                 )
         # The golden ratio orders frames so that the first few, however many, are spread over the video.
         order = torch.from_numpy(indices.argsort().argsort() * (5**0.5 - 1) / 2 % 1)
-        for_covers = CANDIDATES_PER_COVER * self.count
-        by_length = min(_MIN_SCORED + int(_SCORED_A_MINUTE * max(frames.seconds) / 60), _MAX_SCORED)
+        minutes, for_covers = max(frames.seconds) / 60, CANDIDATES_PER_COVER * self.count
+        most_shots = min(len(required) + int(_SHOTS_A_MINUTE * max(minutes, 1)), _MAX_SCORED)
+        most_views = min(_VIEWS + round(_VIEWS_A_MINUTE * minutes), _MAX_SCORED)
 
         rows = sorted(leading)
-        chosen = choose_covers(order[rows], looks.rows(rows), _MAX_SCORED, required, SAME_VIEW)
-        chosen = [rows[number] for number in chosen]
-        chosen = choose_covers(order, looks, max(by_length, for_covers), chosen, SAME_VIEW)
+        shots = choose_covers(order[rows], looks.rows(rows), most_shots, required, SAME_VIEW)
+        chosen = [rows[number] for number in shots]
+        chosen = choose_covers(order, looks, max(most_views, for_covers), chosen, SAME_VIEW)
         # A video that hardly changes still has to give its covers, and a model a choice.
         return choose_covers(order, looks, 2 * self.count + 2, chosen)
 
