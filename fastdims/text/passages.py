@@ -1,8 +1,9 @@
-"""Splits a text that a model cannot read at once, losing none of it."""
+"""Splits a text that a model cannot read at once."""
 
 import math
 from collections.abc import Callable, Iterator
 
+from fastdims.text.phrases import shorten
 from fastdims.text.sentences import split_sentences
 
 
@@ -35,6 +36,33 @@ def passages(text: str, count: Callable[[str], int], limit: int) -> list[str]:
         parts.append(" ".join(pieces[start:]))
     # Joined pieces can tokenize to more than their sum.
     return [fitting for part in parts for fitting in _halved(part, count, limit)]
+
+
+def opening(text: str, count: Callable[[str], int], limit: int) -> str:
+    """Takes as many of a text's first sentences as fit, on one line.
+
+    Where those fill under a third of the limit, as after a greeting, the next one's first phrases follow.
+
+    Args:
+        text: Prose.
+        count: Gives the number of tokens in a text.
+        limit: The most tokens.
+
+    Returns:
+        The start of the text.
+
+    Example:
+        >>> opening("It rained. We left early.", count=lambda text: len(text.split()), limit=4)
+        'It rained.'
+    """
+    kept, end = "", 0
+    for sentence in split_sentences(text):
+        end = text.index(sentence, end) + len(sentence)
+        longer = " ".join(text[:end].split())
+        if (shorter := shorten(longer, limit, count)) != longer:
+            return kept if count(kept) > limit // 3 else shorter
+        kept = longer
+    return kept
 
 
 def _halved(text: str, count: Callable[[str], int], limit: int) -> Iterator[str]:

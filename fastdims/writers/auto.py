@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -25,8 +25,8 @@ from fastdims.writers.writer import Draft, Writer, check_length, refuse_other_se
 class AutoWriter(Writer):
     """Chooses a writer for each story, and loads its model when a story first needs it.
 
-    An English summary comes from BART. Headlines, and summaries in its other languages, come from the
-    instruction model. Any other language gets its lead sentence, with a note.
+    An English summary comes from BART. Headlines come from the instruction model, and stand in for summaries
+    in its other languages. Any other language gets its lead sentence, with a note.
 
     Args:
         options: Its `search` may hold the settings of `Decoding`.
@@ -41,32 +41,26 @@ class AutoWriter(Writer):
         refuse_other_settings(options.search, asdict(Decoding()), "pretrained")
         self.options, self.decoding = options, Decoding().change(options.search)
         self.window = window_on(options.device)
+        self.lead = LeadWriter(self.decoding.max_length, options.headline)
 
     @classmethod
     def load(cls, options: Options) -> Any:
         """A model that the user names writes every story, as the writer for its kind of model."""
         if not options.summarizer:
             return cls(options)
-        is_encoder_decoder = _config(options.summarizer).is_encoder_decoder
-        return (TextSummarizer if is_encoder_decoder else HeadlineWriter).load(options)
+        if _config(options.summarizer).is_encoder_decoder:
+            return TextSummarizer.load(options)
+        return HeadlineWriter.load(options)
 
     @loaded_once
     def pretrained(self) -> TextSummarizer:
         """Writes English summaries."""
-        return TextSummarizer.load(self.options)
+        return TextSummarizer(DEFAULT_SUMMARIZER, self.options.device, self.decoding)
 
     @loaded_once
     def instructed(self) -> HeadlineWriter:
-        """Writes headlines, and summaries in other languages."""
-        return HeadlineWriter(
-            device=self.options.device, decoding=self.decoding, headline=self.options.headline
-        )
-
-    @loaded_once
-    def lead(self) -> LeadWriter:
-        """Stands in where neither model knows the language."""
-        search = {"max_length": self.decoding.max_length} if self.decoding.max_length else {}
-        return LeadWriter.load(replace(self.options, search=search))
+        """Writes headlines."""
+        return HeadlineWriter(DEFAULT_HEADLINE_MODEL, self.options.device, self.decoding)
 
     @property
     def identity(self) -> object:
@@ -102,6 +96,8 @@ class AutoWriter(Writer):
         if language == "en" and not self.options.headline:
             return self.pretrained
         if language in LANGUAGES:
+            if not self.options.headline:
+                story.note(f"No default model summarises this language ({language}), so this is a headline.")
             return self.instructed
         story.note(f"No default model writes this language ({language}), so this is the lead sentence.")
         return self.lead

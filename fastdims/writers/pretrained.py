@@ -7,7 +7,7 @@ passages can also be encoded as they arrive. Beyond `SPAN` passages' worth, grou
 import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -32,7 +32,13 @@ from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
 from fastdims.settings import DEFAULT_SUMMARIZER, Decoding
 from fastdims.text.passages import passages
-from fastdims.text.sentences import split_sentences
+from fastdims.text.phrases import (
+    HEADLINE_WORDS,
+    as_headline,
+    shorten,
+    without_unfinished_end,
+    without_unfinished_sentence,
+)
 from fastdims.text.words import clean
 from fastdims.writers import bart_attention
 from fastdims.writers.decoding import gather_own_settings, generation_options, task_settings
@@ -45,6 +51,8 @@ ALREADY_SHORT = 40
 """In tokens. Asked to shorten less than this, the models invent."""
 
 _BATCH_TOKENS = 12_288  # 0.6 GB of cached keys and values for BART-large
+_MARKS = 2  # the start and end marks, which `max_length` counts
+_HEADLINE_TOKENS = 48  # enough to tell where the first sentence, or its first phrases, end
 _T5_CONTEXT = 512  # it has no position embeddings, and was trained on this many tokens
 
 
@@ -69,6 +77,7 @@ class TextSummarizer(Writer):
         device: By default a GPU, if there is one.
         decoding: Changes to the model's own search.
         dtype: By default the fastest on the device.
+        headline: Whether to keep only a summary's first sentence, with no full stop.
 
     Example:
         >>> [summary] = TextSummarizer("google-t5/t5-small")([article])
@@ -82,7 +91,9 @@ class TextSummarizer(Writer):
         device: torch.device | str | None = None,
         decoding: Decoding | None = None,
         dtype: torch.dtype | None = None,
+        headline: bool = False,
     ) -> None:
+        self.headline = headline
         self.name, self.device, self.decoding = name, pick_device(device), decoding or Decoding()
         self.dtype = dtype or fastest_dtype(self.device)
         self.window = window_on(self.device)
@@ -105,12 +116,15 @@ class TextSummarizer(Writer):
     def load(cls, options: Options) -> Self:
         refuse_other_settings(options.search, asdict(Decoding()), "pretrained")
         decoding = Decoding().change(options.search)
-        return cls(options.summarizer or DEFAULT_SUMMARIZER, options.device, decoding)
+        return cls(
+            options.summarizer or DEFAULT_SUMMARIZER, options.device, decoding, headline=options.headline
+        )
 
     @property
     def identity(self) -> object:
         precision = self.device.type, str(self.dtype)
-        return self.name, model_state(self.name), asdict(self.decoding), precision, self._library_version
+        settings = asdict(self.decoding), self.headline
+        return self.name, model_state(self.name), settings, precision, self._library_version
 
     @loaded_once
     def model(self) -> Any:
@@ -127,7 +141,7 @@ class TextSummarizer(Writer):
 
     def write(self, stories: Sequence[Story]) -> list[Draft]:
         texts, prompts = [clean(story.text) for story in stories], [story.seen for story in stories]
-        return [Draft(summary) for summary in self._summaries(texts, prompts)]
+        return [Draft(self._finished(summary)) for summary in self._summaries(texts, prompts)]
 
     def __call__(self, texts: Sequence[str], prompts: Sequence[str] | None = None) -> list[str]:
         """Summarises texts of any length.
@@ -139,7 +153,8 @@ class TextSummarizer(Writer):
         Returns:
             A summary for each text.
         """
-        return self._summaries([self.checked(text) for text in texts], prompts or [""] * len(texts))
+        summaries = self._summaries([self.checked(text) for text in texts], prompts or [""] * len(texts))
+        return [self._finished(summary) for summary in summaries]
 
     def checked(self, text: str, what: str = "the text") -> str:
         """The text without invisible characters. An InputError, if the model cannot read it, names `what`."""
@@ -166,7 +181,7 @@ class TextSummarizer(Writer):
             states=torch.cat([part.states for part in parts]),
             token_ids=torch.cat([part.token_ids for part in parts]),
         )
-        return self._generate([whole], self._min_tokens(len(whole)))[0]
+        return self._finished(self._generate([whole], self._min_tokens(len(whole)))[0])
 
     def decoder_inputs(self, texts: Sequence[Encoded]) -> dict[str, Any]:
         """The keywords by which the model takes a batch of `encode`'s results."""
@@ -179,10 +194,23 @@ class TextSummarizer(Writer):
             inputs["source_ids"] = pad_sequence([text.token_ids for text in texts], batch_first=True)
         return inputs
 
+    def _finished(self, summary: str) -> str:
+        if self.headline:
+            return as_headline(summary, None if self.decoding.max_length else HEADLINE_WORDS)
+        return summary
+
+    def _as_it_is(self, text: str) -> str:
+        """The summary of a text that is too short for the model."""
+        text, limit = " ".join(text.split()), self.decoding.max_length
+        return shorten(text, limit - _MARKS, self.reader.count) if limit else text
+
     def _summaries(self, texts: Sequence[str], prompts: Sequence[str]) -> list[str]:
         wholes = [f"{prompt} {text}".strip() for text, prompt in zip(texts, prompts, strict=True)]
         sizes = [self.reader.count(whole) for whole in wholes]
-        summaries = [" ".join(whole.split()) for whole in wholes]
+        summaries = [
+            self._as_it_is(whole) if size < ALREADY_SHORT else ""
+            for whole, size in zip(wholes, sizes, strict=True)
+        ]
         short = sum(size < ALREADY_SHORT for size in sizes)
         with progress("Summarising", len(texts), done=short) as advance, torch.no_grad():
             for min_tokens, rows in self._batches(sizes):
@@ -225,7 +253,12 @@ class TextSummarizer(Writer):
 
     @property
     def _search(self) -> dict[str, Any]:
-        return generation_options(self.decoding, self.model.generation_config, self.decoder_context)
+        wanted = self.decoding
+        if self.headline:
+            shortest = wanted.min_length or 0
+            longest = wanted.max_length or shortest + _HEADLINE_TOKENS
+            wanted = replace(wanted, min_length=shortest, max_length=longest)
+        return generation_options(wanted, self.model.generation_config, self.decoder_context)
 
     def _min_tokens(self, text_tokens: int) -> int:
         quarter = text_tokens // 32 * 8  # in steps of 8, so that more texts share a batch
@@ -236,11 +269,13 @@ class TextSummarizer(Writer):
         search = self._search | {"min_length": min_tokens}
         with self._running, bart_attention.shared_by_beams(self.model, search["num_beams"]):
             rows = self.model.generate(**self.decoder_inputs(texts), **search)
+        is_tight = self.decoding.max_length or self.headline  # a model's own limit holds several sentences
+        mend = without_unfinished_end if is_tight else without_unfinished_sentence
         summaries = []
         for row in rows:
             summary = self.tokenizer.decode(row, skip_special_tokens=True).strip()
             if (row != self.tokenizer.pad_token_id).sum() >= search["max_length"] - 1:
-                summary = _without_unfinished_sentence(summary)
+                summary = mend(summary)
             summaries.append(summary)
         return summaries
 
@@ -249,10 +284,3 @@ def _context(config: Any, side: str) -> int:
     """The most tokens that the encoder or the decoder takes, by whichever name the architecture gives it."""
     names = f"max_{side}_position_embeddings", "max_position_embeddings", "n_positions"
     return next((length for name in names if (length := getattr(config, name, None))), _T5_CONTEXT)
-
-
-def _without_unfinished_sentence(summary: str) -> str:
-    sentences = split_sentences(summary)
-    if len(sentences) < 2 or summary.rstrip("\"'”’)").endswith(tuple(".!?。！？")):
-        return summary
-    return summary.removesuffix(sentences[-1]).strip()

@@ -44,13 +44,14 @@ def test_t5_searches_as_its_config_says_to_summarise(tokenizer, tmp_path):
     assert summary(name, prose(8), no_repeat_ngram=0) == library(no_repeat_ngram_size=0) != library()
 
 
-@pytest.mark.parametrize(("settings", "words"), [({}, 18), ({"max_length": 7}, 5), ({"max_length": 30}, 28)])
+@pytest.mark.parametrize(("settings", "words"), [({}, 18), ({"max_length": 7}, 4), ({"max_length": 30}, 27)])
 def test_the_users_limit_wins_over_max_new_tokens(bart, tmp_path, settings, words):
     name = shutil.copytree(bart, tmp_path / "bart")
     config = transformers.GenerationConfig.from_pretrained(name)
     config.update(max_new_tokens=19, min_new_tokens=40, suppress_tokens=[0, 1, 3, 12])  # 12 is the full stop
     config.save_pretrained(name)
-    # Of the tokens, one is the start mark and one the end mark.
+    # Of the tokens, one is the start mark and one the end mark. The user's limit also costs the last word,
+    # which it may have cut in half.
     assert len(summary(str(name), prose(30), **settings).split()) == words
 
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from fastdims.errors import InputError
 from fastdims.settings import Decoding
 from fastdims.text.passages import passages
+from fastdims.text.phrases import without_unfinished_end
 from fastdims.writers.bart_attention import shared_by_beams
 from fastdims.writers.pretrained import (
     SPAN,
     TextSummarizer,
-    _without_unfinished_sentence,
 )
 from fastdims.writers.writer import MAX_CHARACTERS
 from tests.pretrained.tiny import BART_CONTEXT, IDS, prose
@@ -66,7 +66,8 @@ def test_other_architectures_search_as_in_plain_transformers(bart, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     row = model.generate(**tokenizer("now " + prose(8), return_tensors="pt"), num_beams=3, max_length=6)[0]
     summarizer = TextSummarizer(str(tmp_path), "cpu", Decoding(3, max_length=6), torch.float32)
-    assert summarizer([prose(8)]) == [tokenizer.decode(row, skip_special_tokens=True)] != [""]
+    expected = without_unfinished_end(tokenizer.decode(row, skip_special_tokens=True))
+    assert summarizer([prose(8)]) == [expected] != [""]
 
 
 @pytest.mark.parametrize("sentences", [20, 100])
@@ -98,12 +99,6 @@ def test_a_prompt_opens_every_passage_unless_it_would_fill_them(summarizer, sent
 
 def test_a_text_too_short_to_shorten_is_its_own_summary(summarizer):
     assert summarizer([" The red\nboat. ", ""]) == ["The red boat.", ""]
-
-
-def test_a_sentence_cut_by_the_length_limit_is_dropped():
-    assert _without_unfinished_sentence("It rained. The river rose by") == "It rained."
-    for whole in ('It rained. He said "run."', "The river rose by"):
-        assert _without_unfinished_sentence(whole) == whole
 
 
 def test_bad_requests_are_refused(summarizer, siglip):
