@@ -82,7 +82,7 @@ def ours(model: str, language: str) -> Contender:
 
 
 def pipeline(model: str, language: str, name: str) -> Contender:
-    """`name` is a key of CHUNKS. `+sdpa` is for that attention, and `+prompt` for our Mandarin prompt."""
+    """`name` is a key of CHUNKS, and any of `+sdpa`, `+timestamps` and `+prompt` (ours, for Mandarin)."""
     chunks, *extras = name.split("+")
     device = pick_device()
     recognize = transformers.pipeline(
@@ -93,12 +93,13 @@ def pipeline(model: str, language: str, name: str) -> Contender:
         model_kwargs={"attn_implementation": "sdpa" if "sdpa" in extras else "eager"},
     )
     search = {"language": language, "task": "transcribe", "num_beams": 1}
+    chunking = CHUNKS[chunks] | ({"return_timestamps": True} if "timestamps" in extras else {})
     if "prompt" in extras:
         search["prompt_ids"] = recognize.tokenizer.get_prompt_ids(STYLES[language], "pt").to(device)
 
     def run(recordings: list[Recording]) -> list[str]:
         sounds = [recording.samples for recording in recordings]
-        return [result["text"] for result in recognize(sounds, generate_kwargs=search, **CHUNKS[chunks])]
+        return [result["text"] for result in recognize(sounds, generate_kwargs=search, **chunking)]
 
     return run
 

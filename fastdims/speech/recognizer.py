@@ -123,11 +123,11 @@ class Recognizer:
                 elif not heard.is_unsure:
                     yield heard
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _hear(self, windows: Iterable[Window], vote: LanguageVote) -> list[_Heard]:
         memory = Memory(self.whisper.config, self.batch_size, like=self.whisper.embeddings)
         batch = []
-        for window in windows:
+        for window in windows:  # each is encoded as it is read, so that the progress bar moves evenly
             features = self.spectrogram(window.samples, sampling_rate=RATE, return_tensors="pt")
             self.whisper.encode(features.input_features, memory)
             batch.append(window)

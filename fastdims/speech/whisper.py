@@ -101,7 +101,9 @@ class Decoder:
         self.whisper, self.memory, self.length = whisper, memory, 0
         layers, _, heads, _, width = memory.values.shape
         longest = whisper.config.max_target_positions
-        self.cache = memory.values.new_empty(layers, 2, len(windows), heads, longest, width)
+        # On a CPU, attention for a single token is three times as fast in float32.
+        dtype = torch.float32 if memory.values.is_cpu else memory.values.dtype
+        self.cache = memory.values.new_empty(layers, 2, len(windows), heads, longest, width, dtype=dtype)
         self._attend_to(torch.tensor(windows, device=memory.keys.device))
 
     def keep(self, rows: Tensor) -> None:
@@ -120,9 +122,9 @@ class Decoder:
             keys, values = self.cache[index, ..., :end, :]
             keys[:, :, start:] = _split_heads(attention.k_proj(normed), attention)
             values[:, :, start:] = _split_heads(attention.v_proj(normed), attention)
-            queries = _split_heads(attention.q_proj(normed), attention)
+            queries = _split_heads(attention.q_proj(normed), attention).to(keys)
             mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=not start, scale=1)
-            states += attention.out_proj(_merge_heads(mixed))
+            states += attention.out_proj(_merge_heads(mixed).to(states))
 
             attention = layer.encoder_attn
             queries = _split_heads(attention.q_proj(layer.encoder_attn_layer_norm(states)), attention)
