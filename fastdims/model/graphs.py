@@ -1,6 +1,7 @@
 """Runs a function of a batch as CUDA graphs, one set for each of a few padded shapes."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastdims.model.batch import Batch
 from fastdims.model.buckets import load, padded_shapes
@@ -41,6 +42,9 @@ class Graphs(Generic[Result]):
     captured, and from then on replayed. A result lies in the graphs' shared memory: copy it before the next
     call. Every call passes the same `stages`: holding its owner's method would keep the graphs alive.
 
+    Between several stages, the caller reads a result to decide whether it wants the next. So that the GPU
+    does not wait for that, replays run one stage ahead of the caller, and their results come on the CPU.
+
     Args:
         device: A GPU.
         subject: With `case`, names the work for the verdict on whether a replay equals an eager run.
@@ -54,11 +58,14 @@ class Graphs(Generic[Result]):
         self._recordings: dict[object, _Recording[Result]] = {}
         self._pool, self._pool_bytes = torch.cuda.graph_pool_handle(), 0
         self._trusted = switch("FASTDIMS_GRAPHS")
+        self._last_stage: torch.cuda.Event | None = None
 
     def __call__(self, stages: Stages[Result], batch: Batch) -> Iterator[Result]:
         if self._trusted is False:
             yield from stages(batch.to(self._device))
             return
+        if self._last_stage:  # which may still be running, on another stream
+            torch.cuda.current_stream(self._device).wait_event(self._last_stage)
         recording = self._loaded(batch)
         if not recording.stage_count:
             yield self._warm_up(stages, recording)
@@ -76,9 +83,23 @@ class Graphs(Generic[Result]):
             return
         if not recording.stages:
             self._capture(stages, recording)
+        if len(recording.stages) > 1:
+            yield from self._replay_ahead(recording)
+            return
+        [(graph, result)] = recording.stages
+        graph.replay()
+        yield result
+
+    def _replay_ahead(self, recording: _Recording[Result]) -> Iterator[Result]:
+        queued: deque[tuple[torch.cuda.Event, Result]] = deque()
         for graph, result in recording.stages:
             graph.replay()
-            yield result
+            copy = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", non_blocking=True), result)
+            self._last_stage = torch.cuda.current_stream(self._device).record_event()
+            queued.append((self._last_stage, copy))
+            if len(queued) == 2:
+                yield _arrived(*queued.popleft())
+        yield _arrived(*queued.popleft())
 
     def _loaded(self, batch: Batch) -> _Recording[Result]:
         shapes = padded_shapes(batch)
@@ -145,6 +166,11 @@ class Graphs(Generic[Result]):
         finally:
             for tensor, old in zip(self._state, before, strict=True):
                 tensor.copy_(old)
+
+
+def _arrived(copied: torch.cuda.Event, result: Result) -> Result:
+    copied.synchronize()
+    return result
 
 
 def runner(

@@ -73,6 +73,27 @@ def test_replayed_search_follows_weights_loaded_later(device):
     assert_near(replayed(batch).scores, expected.scores, torch.float32)
 
 
+def test_replays_run_one_stage_ahead_of_a_caller_who_sees_each_as_it_was(device):
+    counter = torch.zeros(1, device=device)
+
+    def stages(batch):
+        counter.zero_()
+        for _ in range(4):
+            yield counter.add_(1)
+
+    run, batch = graphs.Graphs(device, "a count", "of stages"), mixed_batch(device)
+    list(run(stages, batch))
+    assert [(result.item(), counter.item()) for result in run(stages, batch)] == [
+        (1, 2),
+        (2, 3),
+        (3, 4),
+        (4, 4),
+    ]
+    assert next(run(stages, batch)).item() == 1
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        assert [result.item() for result in run(stages, batch)] == [1, 2, 3, 4]
+
+
 def test_nothing_is_collected_during_a_capture(device):
     collecting = []
 
