@@ -1,6 +1,10 @@
 // exp, sigmoid and tanh of vectors, to a few units in the last place. NaN stays NaN.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
 #include "simd.h"
 
 namespace fastdims {
@@ -39,6 +43,12 @@ FASTDIMS_INLINE Vector tanh(Vector x) {
   auto [power, excess] = split_exp(clamp(x + x, 20));
   Vector less_one = power * excess + (power - 1);
   return less_one / (less_one + 2);
+}
+
+inline float log_sigmoid(float x) { return std::min(x, 0.f) - std::log1p(std::exp(-std::abs(x))); }
+
+inline float log_add_exp(float a, float b) {
+  return a == b ? a + std::numbers::ln2_v<float> : std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
 }
 
 }  // namespace fastdims

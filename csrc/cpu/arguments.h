@@ -21,6 +21,7 @@ class Arguments {
   explicit Arguments(py::dict values) : values_(std::move(values)) {}
 
   py::object operator[](const char* name) const { return values_[name]; }
+  bool has(const char* name) const { return values_.contains(name) && !values_[name].is_none(); }
   template <class Value>
   Value get(const char* name) const {
     return values_[name].template cast<Value>();
@@ -32,6 +33,7 @@ class Arguments {
       throw py::value_error(name + " must be " + std::to_string(size) + ", not " +
                             std::to_string(known->second));
   }
+  void forget(const std::string& name) { sizes_.erase(name); }
 
   // A tensor to read, converted and made contiguous if need be.
   template <class Number = float>
@@ -44,20 +46,36 @@ class Arguments {
   }
   template <class Number = float>
   const Number* optional_input(const char* name, std::string_view shape) {
-    return values_[name].is_none() ? nullptr : input<Number>(name, shape);
+    return has(name) ? input<Number>(name, shape) : nullptr;
   }
 
   // A tensor to write, which must be contiguous and of that type already.
   template <class Number = float>
   Number* output(const char* name, std::string_view shape) {
-    py::object tensor = values_[name];
+    return output<Number>(values_[name], name, shape);
+  }
+  template <class Number = float>
+  Number* output(py::object tensor, const char* name, std::string_view shape) {
     if (!converted<Number>(tensor).attr("contiguous")().is(tensor))
       throw py::value_error(std::string(name) + " must be contiguous and of the kernel's type");
     return address<Number>(tensor, name, shape);
   }
   template <class Number = float>
   Number* optional_output(const char* name, std::string_view shape) {
-    return values_[name].is_none() ? nullptr : output<Number>(name, shape);
+    return has(name) ? output<Number>(name, shape) : nullptr;
+  }
+
+  // An input if `Number` is const, and else an output.
+  template <class Number>
+  Number* field(py::object tensor, const char* name, std::string_view shape) {
+    if constexpr (std::is_const_v<Number>)
+      return input(tensor, name, shape);
+    else
+      return output(tensor, name, shape);
+  }
+  template <class Number>
+  Number* field(const char* name, std::string_view shape) {
+    return field<Number>(values_[name], name, shape);
   }
 
   // A matrix, or a batch of them, to read in its own layout. `shape` names the batch too.

@@ -1,6 +1,6 @@
 #include "attention.h"
 
-#include "activations.h"
+#include "softmax.h"
 #include "team.h"
 
 namespace fastdims {
@@ -36,7 +36,6 @@ double cost(const AdditiveAttention& job) {
 
 void attend(const AttentionQuery& shared_query, float* attention) {
   const AttentionQuery query = shared_query;  // a copy, which no store can change, stays in registers
-  float largest = kLowest;
   for (Index position = 0; position < query.length; ++position) {
     attention[position] = -kInfinity;
     if (query.mask && !query.mask[position]) continue;
@@ -44,16 +43,8 @@ void attend(const AttentionQuery& shared_query, float* attention) {
     for_each_vector(query.width,
                     [&](auto lanes) { sums += features(query, position, lanes) * lanes.load(query.vector); });
     attention[position] = sum_lanes(sums);
-    largest = std::max(largest, attention[position]);
   }
-
-  Vector sums{};
-  for_each_vector(query.length, [&](auto lanes) {
-    lanes.store(attention, exp(lanes.load(attention) - largest));
-    sums += lanes.load(attention);  // read back, so that lanes past the end are 0
-  });
-  const float total = sum_lanes(sums), scale = total == 0 ? 0 : 1 / total;
-  for_each_vector(query.length, [&](auto lanes) { lanes.store(attention, scale * lanes.load(attention)); });
+  softmax(attention, query.length);
 }
 
 void attend_backward(const AttentionQuery& shared_query, const float* d_scores,

@@ -147,6 +147,13 @@ void run_backward(const Sweep& sweep, const BackwardWeights& weights, BilstmTrac
         auto earlier = [&](const float* states) {
           return step ? sweep.at(states, width, member, step - 1) : start[0];
         };
+        if (step > 1) {  // the rows' tokens lie too far apart for the core to foresee them
+          prefetch(sweep.at(trace.gates, 4 * width, member, step - 1), 4 * width);
+          prefetch(sweep.at(trace.cells, width, member, step - 2), width);
+          prefetch(sweep.at(trace.output, width, member, step - 2), width);
+          prefetch(layer.x + sweep.token(member, step - 1) * input_width, input_width);
+          if (gradients.d_output) prefetch(sweep.at(gradients.d_output, width, member, step - 1), width);
+        }
         if (gradients.d_output)
           add_scaled(d_hidden[member], sweep.at(gradients.d_output, width, member, step), 1, width);
         lstm_cell_backward({.width = width,

@@ -5,19 +5,21 @@
 #include "arguments.h"
 #include "attention.h"
 #include "bilstm.h"
+#include "co_attention.h"
 #include "decoder.h"
 #include "dropout.h"
 #include "matmul.h"
 #include "optimizer.h"
+#include "pointer_loss.h"
 #include "search.h"
-#include "softmax_pass.h"
+#include "self_attention.h"
 #include "topk.h"
 
 namespace fastdims {
 namespace {
 
 // Raise it with any change to a function's arguments, here and in fastdims/native/library.py.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 using WithoutGil = py::gil_scoped_release;
 
@@ -34,8 +36,10 @@ void call_matmul(Arguments& in, int threads) {
       .depth = in.size("K"),
       .left = left,
       .right = right,
-      .bias = in.optional_input("bias", "N"),
-      .out = in.output("out", py::len(in["out"].attr("shape")) == 2 && in.size("B") == 1 ? "M N" : "B M N")};
+      .out = in.output("out", py::len(in["out"].attr("shape")) == 2 && in.size("B") == 1 ? "M N" : "B M N"),
+      .addend = {in.optional_input("bias", "N"), 0},
+      .real_rows = in.optional_input<bool>("real_rows", "M"),
+      .real_depth = in.optional_input<bool>("real_depth", "K")};
   WithoutGil released;
   matmul(job, threads);
 }
@@ -143,6 +147,121 @@ void call_additive_attention_backward(Arguments& in, int threads) {
   additive_attention_backward(job, d_scores, d, threads);
 }
 
+// ---- Self-attention
+
+// `name` is a flat list, with each layer's tensors in the order of `torch.nn.TransformerEncoderLayer`.
+template <class Number>
+std::vector<LayerParameters<Number>> read_layers(Arguments& in, const char* name) {
+  const py::list tensors = in[name];
+  std::vector<LayerParameters<Number>> layers;
+  for (std::size_t next = 0; next < tensors.size();) {
+    auto pair = [&](const char* weight_shape, const char* bias_shape) {
+      return WeightAndBias<Number>{.weight = in.field<Number>(tensors[next++], name, weight_shape),
+                                   .bias = in.field<Number>(tensors[next++], name, bias_shape)};
+    };
+    in.forget("F");
+    layers.push_back({.inner = 0,
+                      .qkv = pair("3D D", "3D"),
+                      .output = pair("D D", "D"),
+                      .expand = pair("F D", "F"),
+                      .reduce = pair("D F", "D"),
+                      .first_norm = pair("D", "D"),
+                      .second_norm = pair("D", "D")});
+    layers.back().inner = in.size("F");
+  }
+  return layers;
+}
+
+SelfAttention read_self_attention(Arguments& in) {
+  const float* x = in.input("x", "B G D");
+  in.define("3D", 3 * in.size("D"));
+  in.define("1", 1);
+  const SelfAttention job{.batch = in.size("B"),
+                          .segments = in.size("G"),
+                          .width = in.size("D"),
+                          .heads = in.get<Index>("heads"),
+                          .x = x,
+                          .condition = in.input("condition", "B D"),
+                          .lengths = in.optional_input<Index>("lengths", "B"),
+                          .layers = read_layers<const float>(in, "weights"),
+                          .gate = {in.input("gate_weight", "1 D"), in.input("gate_bias", "1")}};
+  require(job.heads > 0 && job.width % job.heads == 0, "heads must divide the width");
+  require(job.segments > 0 && !job.layers.empty(), "there must be a segment and a layer");
+  in.define("K", job.kept_size());
+  return job;
+}
+
+void call_self_attention_forward(Arguments& in, int threads) {
+  const SelfAttention job = read_self_attention(in);
+  float *output = in.output("output", "B G D"), *kept = in.output("kept", "K");
+  WithoutGil released;
+  self_attention_forward(job, output, kept, threads);
+}
+
+void call_self_attention_backward(Arguments& in, int threads) {
+  const SelfAttention job = read_self_attention(in);
+  const float* kept = in.input("kept", "K");
+  const SelfAttentionGradients d{.d_output = in.input("d_output", "B G D"),
+                                 .x = in.output("d_x", "B G D"),
+                                 .condition = in.output("d_condition", "B D"),
+                                 .layers = read_layers<float>(in, "d_weights"),
+                                 .gate = {in.output("d_gate_weight", "1 D"), in.output("d_gate_bias", "1")}};
+  constexpr auto kInner = &LayerParameters<const float>::inner;
+  require(std::ranges::equal(job.layers, d.layers, {}, kInner, &LayerParameters<float>::inner),
+          "d_weights must have the shapes of weights");
+  WithoutGil released;
+  self_attention_backward(job, kept, d, threads);
+}
+
+// ---- Co-attention
+
+CoAttention read_co_attention(Arguments& in) {
+  auto side = [&](const std::string& name, const std::string& steps) {
+    const float* states = in.input(name.c_str(), "B " + steps + " D");
+    return CoAttentionSide{
+        .steps = in.size(steps),
+        .states = states,
+        .lengths = in.optional_input<Index>((name + "_lengths").c_str(), "B"),
+        .projection = {in.input((name + "_weight").c_str(), "D D"), in.input((name + "_bias").c_str(), "D")}};
+  };
+  const CoAttentionSide longer = side("long", "S"), shorter = side("short", "G");
+  return {.batch = in.size("B"),
+          .width = in.size("D"),
+          .softmax = in.get<bool>("softmax"),
+          .longer = longer,
+          .shorter = shorter};
+}
+
+template <class Number>
+CoAttentionTrace<Number> read_co_attention_trace(Arguments& in) {
+  return {.projected = in.field<Number>("projected", "B G D"),
+          .keys = in.field<Number>("keys", "B G D"),
+          .over_short = in.field<Number>("over_short", "B G S"),
+          .over_long = in.field<Number>("over_long", "B G S")};
+}
+
+void call_co_attention_forward(Arguments& in, int threads) {
+  const CoAttention job = read_co_attention(in);
+  const auto trace = read_co_attention_trace<float>(in);
+  float *long_output = in.output("long_output", "B S D"), *short_output = in.output("short_output", "B G D");
+  WithoutGil released;
+  co_attention_forward(job, long_output, short_output, trace, threads);
+}
+
+void call_co_attention_backward(Arguments& in, int threads) {
+  const CoAttention job = read_co_attention(in);
+  const auto trace = read_co_attention_trace<const float>(in);
+  auto side = [&](const std::string& name, const char* shape) {
+    return CoAttentionSideGradients{.d_output = in.input((name + "_output").c_str(), shape),
+                                    .states = in.output(name.c_str(), shape),
+                                    .projection = {in.output((name + "_weight").c_str(), "D D"),
+                                                   in.output((name + "_bias").c_str(), "D")}};
+  };
+  const CoAttentionSideGradients d_long = side("d_long", "B S D"), d_short = side("d_short", "B G D");
+  WithoutGil released;
+  co_attention_backward(job, trace, d_long, d_short, threads);
+}
+
 // ---- Decoder
 
 Decoder read_decoder(Arguments& in) {
@@ -173,12 +292,7 @@ Decoder read_decoder(Arguments& in) {
 
 template <class Number>
 DecoderTrace<Number> read_trace(Arguments& in) {
-  auto field = [&](const char* name, const char* shape) {
-    if constexpr (std::is_const_v<Number>)
-      return in.input(name, shape);
-    else
-      return in.output(name, shape);
-  };
+  auto field = [&](const char* name, const char* shape) { return in.field<Number>(name, shape); };
   Number* states = field("states", "B T H+M");
   return {.steps = in.size("T"),
           .lengths = in.input<Index>("lengths", "B"),
@@ -223,23 +337,58 @@ Vocabulary read_vocabulary(Arguments& in) {
       .size = in.size("V"), .width = in.size("D"), .weight = weight, .bias = in.optional_input("bias", "V")};
 }
 
-void call_softmax_pass(Arguments& in, int threads) {
-  const float* hidden = in.input("hidden", "N D");
-  SoftmaxPass job{.rows = in.size("N"),
-                  .vocabulary = read_vocabulary(in),
-                  .hidden = hidden,
-                  .counted = in.input<bool>("counted", "N"),
-                  .lse = in.output("lse", "N"),
-                  .mean_weight = in.optional_output("mean_weight", "N D"),
-                  .sums = {}};
-  if (float* weight_sums = in.optional_output("weight_sums", "V D"))
-    job.sums = {.d_lse = in.input("d_lse", "N"),
-                .d_generated = in.input("d_generated", "N"),
-                .log_odds = in.input("log_odds", "N"),
-                .weight = weight_sums,
-                .bias = in.output("bias_sums", "V")};
+PointerLoss read_pointer_loss(Arguments& in) {
+  const float* hidden = in.input("hidden", "B T D");
+  const Index* source_ids = in.input<Index>("source_ids", "B S");
+  return {.batch = in.size("B"),
+          .steps = in.size("T"),
+          .source = in.size("S"),
+          .ignore_index = in.get<Index>("ignore_index"),
+          .vocabulary = read_vocabulary(in),
+          .hidden = hidden,
+          .gate_logit = in.input("gate_logit", "B T"),
+          .source_ids = source_ids,
+          .target = in.input<Index>("target", "B T")};
+}
+
+template <class Number>
+PointerLossTerms<Number> read_loss_terms(Arguments& in) {
+  return {.generated_share = in.field<Number>("generated_share", "B T"),
+          .copy_factor = in.field<Number>("copy_factor", "B T"),
+          .mean_weight = in.has("mean_weight") ? in.field<Number>("mean_weight", "B T D") : nullptr};
+}
+
+WeightAndBias<float> read_vocabulary_gradient(Arguments& in) {
+  if (!in.has("d_weight")) return {};
+  return {.weight = in.output("d_weight", "V D"), .bias = in.output("d_bias", "V")};
+}
+
+void call_pointer_loss_forward(Arguments& in, int threads) {
+  const PointerLoss job = read_pointer_loss(in);
+  const auto terms = read_loss_terms<float>(in);
+  const PointerLossForward forward{.attention = in.input("attention", "B T S"),
+                                   .impossible_loss = in.get<float>("impossible_loss"),
+                                   .largest_copy_factor = in.get<float>("largest_copy_factor"),
+                                   .loss = in.output("loss", "B T"),
+                                   .lse = in.output("lse", "B T"),
+                                   .d_vocabulary = read_vocabulary_gradient(in),
+                                   .smoothing = in.get<float>("smoothing")};
   WithoutGil released;
-  softmax_pass(job, threads);
+  pointer_loss_forward(job, forward, terms, threads);
+}
+
+void call_pointer_loss_backward(Arguments& in, int threads) {
+  const PointerLoss job = read_pointer_loss(in);
+  const auto terms = read_loss_terms<const float>(in);
+  const PointerLossGradients d{.d_loss = in.optional_input("d_loss", "B T"),
+                               .d_lse = in.optional_input("d_lse", "B T"),
+                               .hidden = terms.mean_weight ? in.output("d_hidden", "B T D") : nullptr,
+                               .gate_logit = in.output("d_gate_logit", "B T"),
+                               .attention = in.output("d_attention", "B T S"),
+                               .vocabulary = read_vocabulary_gradient(in),
+                               .upstream = in.output("upstream", "")};
+  WithoutGil released;
+  pointer_loss_backward(job, terms, d, threads);
 }
 
 void call_pointer_topk(Arguments& in, int threads) {
@@ -347,6 +496,7 @@ void call_optimizer_step(Arguments& in, int threads) {
                 .momentum = in.optional_output("momentum", "N"),
                 .step = in.get<double>("step"),
                 .learning_rate = in.get<double>("learning_rate"),
+                .gradient_scale = in.get<double>("gradient_scale"),
                 .clip_value = in.get<double>("clip_value"),
                 .weight_decay = in.get<double>("weight_decay"),
                 .beta1 = in.get<double>("beta1"),
@@ -366,6 +516,8 @@ void call_optimizer_step(Arguments& in, int threads) {
 
 PYBIND11_MODULE(FASTDIMS_MODULE, module) {
   module.attr("INTERFACE_VERSION") = kInterfaceVersion;
+  // For tests, whose jobs are small. It returns the earlier cost.
+  module.def("share_jobs_from", [](double cost) { return Team::least_shared_cost.exchange(cost); });
   auto define = [&](const char* name, void (*call)(Arguments&, int)) {
     module.def(name, [call](const py::kwargs& values) {
       Arguments arguments(values);
@@ -376,14 +528,19 @@ PYBIND11_MODULE(FASTDIMS_MODULE, module) {
   define("additive_attention_forward", call_additive_attention_forward);
   define("bilstm_backward", call_bilstm_backward);
   define("bilstm_forward", call_bilstm_forward);
+  define("co_attention_backward", call_co_attention_backward);
+  define("co_attention_forward", call_co_attention_forward);
   define("decoder_backward", call_decoder_backward);
   define("decoder_forward", call_decoder_forward);
   define("dropout", call_dropout);
   define("matmul", call_matmul);
   define("optimizer_step", call_optimizer_step);
+  define("pointer_loss_backward", call_pointer_loss_backward);
+  define("pointer_loss_forward", call_pointer_loss_forward);
   define("pointer_topk", call_pointer_topk);
   define("search", call_search);
-  define("softmax_pass", call_softmax_pass);
+  define("self_attention_backward", call_self_attention_backward);
+  define("self_attention_forward", call_self_attention_forward);
 }
 
 }  // namespace fastdims

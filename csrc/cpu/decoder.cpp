@@ -3,6 +3,7 @@
 #include "lstm_cell.h"
 #include "multiply.h"
 #include "row_groups.h"
+#include "softmax.h"
 #include "team.h"
 
 namespace fastdims {
@@ -128,7 +129,7 @@ class GroupBackward {
         d_projected_(group.size(), decoder.query_width()),
         d_sums_(group.size(), 4 * decoder.width),
         d_contexts_(group.size() * group.longest(), decoder.value_width),
-        d_scores_(1, decoder.source),
+        d_scores_(2, decoder.source),
         first_cell_(zeros(1, decoder.width)) {}
 
   void run(const BackwardWeights& weights) {
@@ -157,23 +158,19 @@ class GroupBackward {
     copy(d_context, d_states_[member] + decoder_.width, value_width);
 
     const AttentionQuery query = decoder_.attention_query(article, trace_.queries[now], trace_.coverage[now]);
-    const ConstRows values = decoder_.values_of(article, decoder_.versions - 1);
-    const ConstRows gated_values = decoder_.values_of(article, 0);
     const float *attention = trace_.attention[now], *upstream = d_.d_attention + now * decoder_.source;
-    float *d_scores = d_scores_[0], d_gate = 0;
-    for (Index position = 0; position < query.length; ++position) {  // eq. 15, then eq. 13
-      float d_weight = dot(d_context, values[position], value_width);
-      if (query.gated_keys) {
-        const float difference = dot(d_context, gated_values[position], value_width) - d_weight;
-        d_weight += query.gate * difference;
-        d_gate += attention[position] * difference;
-      }
-      d_scores[position] = d_weight + upstream[position] + d_covered_[member][position];
+    float *d_scores = d_scores_[0], *d_gated = d_scores_[1], d_gate = 0;
+    multiply_by_vector(d_scores, decoder_.values_of(article, decoder_.versions - 1), d_context, query.length,
+                       value_width);  // eq. 15
+    if (query.gated_keys) {           // eq. 13
+      multiply_by_vector(d_gated, decoder_.values_of(article, 0), d_context, query.length, value_width);
+      add_scaled(d_gated, d_scores, -1, query.length);
+      add_scaled(d_scores, d_gated, query.gate, query.length);
+      d_gate = dot(attention, d_gated, query.length);
     }
-    const float mean = dot(d_scores, attention, query.length);
-    for_each_vector(query.length, [&](auto lanes) {  // eq. 14
-      lanes.store(d_scores, lanes.load(attention) * (lanes.load(d_scores) - mean));
-    });
+    add_scaled(d_scores, upstream, 1, query.length);
+    add_scaled(d_scores, d_covered_[member], 1, query.length);
+    softmax_backward(d_scores, attention, query.length);  // eq. 14
 
     float* d_projected = d_projected_[member];
     clear(d_projected, key_width);
@@ -213,9 +210,7 @@ class GroupBackward {
     for (Index version = 0; version < decoder_.versions; ++version) {
       for (Index step = 0; step < taken; ++step) {
         const float share = version_share(decoder_, trace_.queries[first + step], version);
-        for_each_vector(length, [&](auto lanes) {
-          lanes.store(shares[step], share * lanes.load(trace_.attention[first + step]));
-        });
+        copy_scaled(shares[step], trace_.attention[first + step], share, length);
       }
       const Rows d_values{d_.values + (article * decoder_.versions + version) * decoder_.source * value_width,
                           value_width};
@@ -251,9 +246,7 @@ void read_article(const Decoder& decoder, const ArticleReading& reading) {
   for (Index version = 0; version < decoder.versions; ++version) {
     for (Index row = 0; row < reading.count; ++row) {
       const float share = version_share(decoder, reading.projected[row], version);
-      for_each_vector(length, [&](auto lanes) {
-        lanes.store(reading.shares[row], share * lanes.load(reading.attention[row]));
-      });
+      copy_scaled(reading.shares[row], reading.attention[row], share, length);
     }
     multiply({.rows = reading.count,  // eq. 15
               .columns = decoder.value_width,

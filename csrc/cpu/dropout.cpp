@@ -27,7 +27,7 @@ void drop(const Dropout job, Slice part) {
 }  // namespace
 
 void dropout(const Dropout& job, int threads) {
-  Team::gather(threads, 16.0 * job.size, [&](Team& team) {
+  Team::gather(threads, 32.0 * job.size, [&](Team& team) {
     team.run(team.shares(), [&](Index share) { drop(job, Slice(job.size, team.shares(), share, kLanes)); });
   });
 }

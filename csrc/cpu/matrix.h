@@ -39,6 +39,7 @@ struct Strided {
   Strided from(Index row, Index column = 0) const {
     return {data + row * row_stride + column * column_stride, row_stride, column_stride};
   }
+  Strided transposed() const { return {data, column_stride, row_stride}; }
 };
 
 inline Strided strided(ConstRows matrix) { return {matrix.data, matrix.stride, 1}; }
@@ -65,6 +66,8 @@ class Scratch : public Rows {
   Index size_ = 0;
   std::unique_ptr<char[]> memory_;
 };
+
+inline Scratch contiguous(Index rows, Index columns) { return Scratch(rows, columns, columns); }
 
 inline Scratch zeros(Index rows, Index columns) {
   Scratch matrix(rows, columns);

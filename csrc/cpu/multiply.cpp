@@ -139,6 +139,22 @@ void multiply(const Product& product) {
   }
 }
 
+void multiply_by_vector(float* out, ConstRows matrix, const float* vector, Index rows, Index length) {
+  constexpr int kTogether = 4;  // one sum at a time would wait for each of its terms
+  for (Index first = 0; first < rows; first += kTogether) {
+    const int count = std::min<Index>(kTogether, rows - first);
+    Vector sums[kTogether] = {};
+    for_each_vector(length, [&](auto lanes) {
+#pragma GCC unroll 4
+      for (int row = 0; row < kTogether; ++row)
+        sums[row] += lanes.load(matrix[first + std::min(row, count - 1)]) * lanes.load(vector);
+    });
+#pragma GCC unroll 4
+    for (int row = 0; row < kTogether; ++row)
+      if (row < count) out[first + row] = sum_lanes(sums[row]);
+  }
+}
+
 void copy_matrix(Rows to, Strided from, Index rows, Index columns) {
   if (from.column_stride == 1) {
     for (Index row = 0; row < rows; ++row) copy(to[row], from.from(row).data, columns);
@@ -156,32 +172,35 @@ void copy_matrix(Rows to, Strided from, Index rows, Index columns) {
 PackedMatrix::PackedMatrix(Index depth, Index columns)
     : depth_(depth),
       columns_(columns),
-      panels_(divide_up(columns, kPanelWidth) * depth, kPanelWidth, kPanelWidth) {}
+      panel_count_(divide_up(columns, kPanelWidth)),
+      panel_width_(round_up(divide_up(columns, std::max<Index>(panel_count_, 1)), kLanes)),
+      panels_(panel_count_ * depth, panel_width_, panel_width_) {}
 
 PackedMatrix::PackedMatrix(Strided matrix, Index depth, Index columns) : PackedMatrix(depth, columns) {
   set_rows(0, depth, matrix);
 }
 
 void PackedMatrix::set_rows(Index first_row, Index count, Strided matrix) {
-  for (Index column = 0; column < columns_; column += kPanelWidth)
+  for (Index column = 0; column < columns_; column += panel_width_)
     copy_matrix(panel(column).from(first_row), matrix.from(0, column), count,
-                std::min(kPanelWidth, columns_ - column));
+                std::min(panel_width_, columns_ - column));
 }
 
-void PackedMatrix::multiply(Index rows, Strided left, Rows out, ConstRows addend, Upcomings upcoming) const {
-  const Index panels = divide_up(columns_, kPanelWidth);
-  for (Index column = 0; column < columns_; column += kPanelWidth) {
+void PackedMatrix::multiply(Index rows, Strided left, Rows out, ConstRows addend, Upcomings upcoming,
+                            const float* row_bias) const {
+  for (Index column = 0; column < columns_; column += panel_width_) {
     auto share = [&](Upcoming whole) {
-      const Index length = whole.length / panels;
-      return Upcoming{whole.data + column / kPanelWidth * length, length};
+      const Index length = whole.length / panel_count_;
+      return Upcoming{whole.data + column / panel_width_ * length, length};
     };
     fastdims::multiply({.rows = rows,
-                        .columns = std::min(kPanelWidth, columns_ - column),
+                        .columns = std::min(panel_width_, columns_ - column),
                         .depth = depth_,
                         .left = left,
                         .right = panel(column),
                         .out = out.from(0, column),
                         .addend = addend.from(0, column),
+                        .row_bias = row_bias,
                         .upcoming = {share(upcoming[0]), share(upcoming[1])}});
   }
 }

@@ -32,6 +32,9 @@ struct Product {
 
 void multiply(const Product& product);
 
+// out [rows] = matrix [rows, length] vector [length]
+void multiply_by_vector(float* out, ConstRows matrix, const float* vector, Index rows, Index length);
+
 // Copies a matrix in any layout.
 void copy_matrix(Rows to, Strided from, Index rows, Index columns);
 
@@ -43,13 +46,15 @@ class PackedMatrix {
 
   // Fills `count` of its rows, from `first_row` on.
   void set_rows(Index first_row, Index count, Strided matrix);
-  // out = left this + addend
-  void multiply(Index rows, Strided left, Rows out, ConstRows addend = {}, Upcomings upcoming = {}) const;
+  // out = left this + addend, as in `Product`
+  void multiply(Index rows, Strided left, Rows out, ConstRows addend = {}, Upcomings upcoming = {},
+                const float* row_bias = nullptr) const;
 
  private:
-  Rows panel(Index first_column) const { return panels_.from(first_column / kPanelWidth * depth_); }
+  Rows panel(Index first_column) const { return panels_.from(first_column / panel_width_ * depth_); }
 
   Index depth_, columns_;
+  Index panel_count_, panel_width_;  // the panels are equally wide, since a thin one is slow
   Scratch panels_;
 };
 

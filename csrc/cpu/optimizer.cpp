@@ -11,17 +11,18 @@ namespace fastdims {
 namespace {
 
 constexpr Index kPieceSize = 1 << 17;  // weights in one task
+constexpr double kWeightCost = 64;     // the multiply-adds that take as long as one weight's memory
 
 // `gradient` may be null for zeros.
 void update_range(const Update& update, Index start, Index size, const float* gradient, float step_size,
                   float squares_scale) {
   float *weights = update.weights + start, *squares = update.squares + start;
   float* momentum = update.momentum ? update.momentum + start : nullptr;
-  const float clip_value = update.clip_value, epsilon = update.epsilon;
+  const float scale = update.gradient_scale, clip_value = update.clip_value, epsilon = update.epsilon;
   const float kept = 1 - update.learning_rate * update.weight_decay;
   const float momentum_rate = 1 - update.beta1, beta2 = update.beta2, squares_rate = 1 - update.beta2;
   for_each_vector(size, [&](auto lanes) {
-    Vector direction = gradient ? clamp(lanes.load(gradient), clip_value) : Vector{};
+    Vector direction = gradient ? clamp(scale * lanes.load(gradient), clip_value) : Vector{};
     Vector square = direction * direction;
     if (momentum) {
       square = beta2 * lanes.load(squares) + squares_rate * square;
@@ -88,7 +89,9 @@ void optimizer_step(const Update& update, int threads) {
     Index begin, end;
   };
   std::vector<Piece> pieces;
+  Index weights = 0;
   for (const Gradient& gradient : update.gradients) {
+    weights += gradient.size;
     // Each piece of a sparse gradient looks through all its entries, so there are few.
     const Index least = gradient.is_sparse ? std::max(kPieceSize, gradient.size / (8 * threads)) : kPieceSize;
     const Index size = gradient.is_sparse ? round_up(least, std::max<Index>(gradient.row_width, 1)) : least;
@@ -96,7 +99,7 @@ void optimizer_step(const Update& update, int threads) {
       pieces.push_back({gradient, begin, std::min(begin + size, gradient.size)});
   }
   const Updater updater(update);
-  Team::gather(threads, double(pieces.size()) * kPieceSize, [&](Team& team) {
+  Team::gather(threads, kWeightCost * weights, [&](Team& team) {
     team.run(pieces.size(), [&](Index index) {
       updater.update_piece(pieces[index].gradient, pieces[index].begin, pieces[index].end);
     });

@@ -21,7 +21,9 @@ struct Update {
   float *weights, *squares;
   float* momentum;  // null for Adagrad
   double step;      // counted from 1
-  double learning_rate, clip_value, weight_decay, beta1, beta2, epsilon;
+  double learning_rate;
+  double gradient_scale;  // applied before the clipping
+  double clip_value, weight_decay, beta1, beta2, epsilon;
 };
 
 void optimizer_step(const Update& update, int threads);

@@ -224,6 +224,17 @@ FASTDIMS_INLINE float dot(const float* a, const float* b, Index length) {
   return sum_lanes(sums);
 }
 
+FASTDIMS_INLINE float sum(const float* array, Index length) {
+  Vector sums{};
+  for_each_vector(length, [&](auto lanes) { sums += lanes.load(array); });
+  return sum_lanes(sums);
+}
+
+// to = scale * from
+FASTDIMS_INLINE void copy_scaled(float* to, const float* from, float scale, Index length) {
+  for_each_vector(length, [&](auto lanes) { lanes.store(to, scale * lanes.load(from)); });
+}
+
 // to += scale * from
 FASTDIMS_INLINE void add_scaled(float* to, const float* from, float scale, Index length) {
   for_each_vector(length, [&](auto lanes) { lanes.add(to, scale * lanes.load(from)); });

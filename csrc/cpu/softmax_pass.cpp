@@ -1,6 +1,5 @@
 #include "softmax_pass.h"
 
-#include <span>
 #include <vector>
 
 namespace fastdims {
@@ -28,6 +27,7 @@ class Chunk {
         space_(space),
         hidden_(gather_hidden()),
         columns_(hidden_, rows.size(), vocabulary_.width),
+        packed_hidden_(strided(hidden_), rows.size(), vocabulary_.width),
         maxima_(zeros(1, kChunkRows)),
         reciprocals_(zeros(1, kChunkRows)),
         scales_(zeros(1, kChunkRows)) {}
@@ -99,13 +99,9 @@ class Chunk {
         const RunningSoftmax& softmax = slice.softmax[row / kLanes];
         total.add(softmax.max[row % kLanes], softmax.sum[row % kLanes]);
       }
-      const Index index = rows_[row];
-      const float lse = job_.lse[index] = total.value();
       maxima_[0][row] = total.max;
       reciprocals_[0][row] = 1 / total.sum;
-      if (const SoftmaxSums& sums = job_.sums; sums.weight)
-        scales_[0][row] =
-            (sums.d_lse[index] + sums.d_generated[index] * sigmoid(sums.log_odds[index] - lse)) / total.sum;
+      scales_[0][row] = job_.scale_for(rows_[row], total.value()) / total.sum;
     }
   }
 
@@ -147,14 +143,9 @@ class Chunk {
         float& bias_sum = job_.sums.bias[first + word];
         bias_sum = (is_first ? 0 : bias_sum) + sum_lanes(sum);
       }
-      multiply({.rows = block.count,
-                .columns = width,
-                .depth = rows,
-                .left = strided(scaled),
-                .right = hidden_,
-                .out = out.from(first),
-                .addend = is_first ? Rows{} : out.from(first),
-                .upcoming = {block.next_of(space_.odds), block.next_of(out)}});
+      packed_hidden_.multiply(block.count, strided(scaled), out.from(first),
+                              is_first ? Rows{} : out.from(first),
+                              {block.next_of(space_.odds), block.next_of(out)});
     }
   }
 
@@ -164,6 +155,7 @@ class Chunk {
   Workspace& space_;
   const Scratch hidden_;
   const HiddenColumns columns_;
+  const PackedMatrix packed_hidden_;
   // softmax(z) = exp(z - maximum) * reciprocal, which rounds less than exp(z - lse) where z is large.
   Scratch maxima_, reciprocals_;
   Scratch scales_;  // times the reciprocals
@@ -171,35 +163,25 @@ class Chunk {
 
 }  // namespace
 
-void softmax_pass(const SoftmaxPass& job, int threads) {
+void softmax_pass(Team& team, const SoftmaxPass& job) {
   const Index words = job.vocabulary.size, width = job.vocabulary.width,
               blocks = divide_up(words, kBlockWords);
-  std::vector<Index> counted;
-  for (Index row = 0; row < job.rows; ++row) {
-    job.lse[row] = 0;
-    if (job.counted[row])
-      counted.push_back(row);
-    else if (job.mean_weight)
-      clear(job.mean_weight + row * width, width);
-  }
-  const Index count = counted.size(), chunks = divide_up(count, kChunkRows);
+  const Index count = job.rows.size(), chunks = divide_up(count, kChunkRows);
   if (count == 0 && job.sums.weight) {
     clear(job.sums.weight, words * width);
     clear(job.sums.bias, words);
   }
+  if (count == 0) return;
 
-  Team::gather(threads, double(count) * words * width, [&](Team& team) {
-    if (count == 0) return;
-    const Index tallest = divide_up(divide_up(count, kLanes), chunks) * kLanes;
-    Workspace space{.slices = std::vector<SliceSums>(std::min(blocks, team.shares())),
-                    .odds = Scratch(job.sums.weight ? words : 0, tallest),
-                    .maxima = Scratch(job.sums.weight ? blocks : 0, tallest)};
-    for (SliceSums& slice : space.slices) slice.weights = Scratch(job.mean_weight ? width : 0, tallest);
-    for (Index chunk = 0; chunk < chunks; ++chunk) {
-      const Slice rows(count, chunks, chunk, kLanes);
-      Chunk(job, std::span(counted).subspan(rows.begin, rows.size()), space).run(team, chunk == 0);
-    }
-  });
+  const Index tallest = divide_up(divide_up(count, kLanes), chunks) * kLanes;
+  Workspace space{.slices = std::vector<SliceSums>(std::min(blocks, team.shares())),
+                  .odds = Scratch(job.sums.weight ? words : 0, tallest),
+                  .maxima = Scratch(job.sums.weight ? blocks : 0, tallest)};
+  for (SliceSums& slice : space.slices) slice.weights = Scratch(job.mean_weight ? width : 0, tallest);
+  for (Index chunk = 0; chunk < chunks; ++chunk) {
+    const Slice rows(count, chunks, chunk, kLanes);
+    Chunk(job, job.rows.subspan(rows.begin, rows.size()), space).run(team, chunk == 0);
+  }
 }
 
 }  // namespace fastdims

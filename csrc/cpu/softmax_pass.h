@@ -5,31 +5,26 @@
 // once.
 #pragma once
 
+#include <span>
+
+#include "linear.h"
 #include "vocabulary.h"
 
 namespace fastdims {
 
 constexpr Index kChunkRows = 128;
 
-// Sums over rows of scale * softmax(z), times h and times 1. A row's scale may depend on its logsumexp:
-//
-//     scale = d_lse + d_generated * sigmoid(log_odds - lse)
-struct SoftmaxSums {
-  const float *d_lse, *d_generated, *log_odds;  // [N]
-  float* weight;                                // [V, D]
-  float* bias;                                  // [V]
-};
-
 struct SoftmaxPass {
-  Index rows;
   Vocabulary vocabulary;
-  const float* hidden;  // [N, D]
-  const bool* counted;  // [N]; the other rows cost nothing and get zeros
-  float* lse;           // [N]
-  float* mean_weight;   // [N, D]: softmax(z) W, or null
-  SoftmaxSums sums;     // all null if not wanted
+  const float* hidden;          // [N, D]
+  std::span<const Index> rows;  // those to take
+  // Gets each row's logsumexp as soon as it is known, and gives the row's scale in `sums`.
+  std::function<float(Index row, float lse)> scale_for;
+  float* mean_weight;  // [N, D]: softmax(z) W, or null
+  // [V, D] and [V], or null: the sums over rows of scale * softmax(z), times h and times 1.
+  WeightAndBias<float> sums;
 };
 
-void softmax_pass(const SoftmaxPass& job, int threads);
+void softmax_pass(Team& team, const SoftmaxPass& job);
 
 }  // namespace fastdims

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <chrono>
 #include <system_error>
@@ -11,7 +12,6 @@
 namespace fastdims {
 namespace {
 
-constexpr double kLeastSharedCost = 2e6;  // some 20 microseconds of work
 // Long enough to bridge the serial parts of a call, and short against a scheduler's time slice.
 constexpr std::chrono::microseconds kLongestSpin{150};
 
@@ -22,6 +22,15 @@ ParallelRegion parallel_region = [] {
   pthread_atfork(nullptr, nullptr, [] { parallel_region = nullptr; });
   return reinterpret_cast<ParallelRegion>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
 }();
+
+// -1 if it is unknown.
+int current_core() {
+#if defined(__linux__)
+  return sched_getcpu();
+#else
+  return -1;
+#endif
+}
 
 // Runs `member` on this thread and on up to `threads` - 1 others.
 void run_on_threads(int threads, std::function<void()> member) {
@@ -43,7 +52,7 @@ void run_on_threads(int threads, std::function<void()> member) {
 }  // namespace
 
 void Team::gather(int threads, double cost, const std::function<void(Team&)>& work) {
-  Team team(cost < kLeastSharedCost ? 1 : std::max(threads, 1), work);
+  Team team(cost < least_shared_cost ? 1 : std::max(threads, 1), work);
   std::thread::id leader = std::this_thread::get_id();
   run_on_threads(team.size_, [&] {
     [[maybe_unused]] FlushDenormals flush;
@@ -61,9 +70,10 @@ void Team::run(Index count, const std::function<void(Index)>& task) {
   task_count_ = count;
   unfinished_ = count;
   unclaimed_ = count;
+  leader_core_ = current_core();
   wake();
   take_tasks();
-  wait_until([&] { return unfinished_ == 0; });
+  wait_until([&] { return unfinished_ == 0; }, helper_core_);
   if (error_) std::rethrow_exception(error_);
 }
 
@@ -79,8 +89,9 @@ void Team::lead() {
 
 void Team::help() {
   while (!dismissed_) {
+    helper_core_ = current_core();
     take_tasks();
-    wait_until([&] { return unclaimed_ > 0 || dismissed_; });
+    wait_until([&] { return unclaimed_ > 0 || dismissed_; }, leader_core_);
   }
 }
 
@@ -110,9 +121,10 @@ void Team::wake() {
 
 // Sleeping frees the core, perhaps for the very thread that is being waited for.
 template <class Condition>
-void Team::wait_until(Condition holds) {
-  auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
-  while (std::chrono::steady_clock::now() < deadline) {
+void Team::wait_until(Condition holds, const std::atomic<int>& awaited_core) {
+  const bool is_in_its_way = awaited_core >= 0 && awaited_core == current_core();
+  const auto deadline = std::chrono::steady_clock::now() + kLongestSpin;
+  while (!is_in_its_way && std::chrono::steady_clock::now() < deadline) {
     if (holds()) return;
     relax();
   }

@@ -30,6 +30,9 @@ struct Slice {
 
 class Team {
  public:
+  // Under this cost, some 200 microseconds of work, waking a helper and waiting for it gains nothing.
+  static inline std::atomic<double> least_shared_cost = 2e7;
+
   // Calls work(team) on this thread. `cost` is a rough count of multiply-adds: a small job gets no helpers.
   static void gather(int threads, double cost, const std::function<void(Team&)>& work);
 
@@ -38,6 +41,15 @@ class Team {
   Index shares() const { return size_ == 1 ? 1 : 4 * size_; }
   // Calls task(0) to task(count - 1), starting them in that order, and returns when all are done.
   void run(Index count, const std::function<void(Index)>& task);
+  // Calls body(0) to body(count - 1), for work too small to be a task of its own.
+  template <class Body>
+  void for_each_row(Index count, Body body) {
+    const Index tasks = std::min(shares(), divide_up(count, 16));
+    run(tasks, [&](Index task) {
+      const Slice rows(count, tasks, task);
+      for (Index row = rows.begin; row < rows.end; ++row) body(row);
+    });
+  }
 
  private:
   Team(int size, const std::function<void(Team&)>& work) : size_(size), work_(work) {}
@@ -48,7 +60,7 @@ class Team {
   void keep_error();
   void wake();
   template <class Condition>
-  void wait_until(Condition holds);
+  void wait_until(Condition holds, const std::atomic<int>& awaited_core);
 
   const int size_;
   const std::function<void(Team&)>& work_;
@@ -56,6 +68,7 @@ class Team {
   Index task_count_ = 0;
   std::atomic<Index> unclaimed_ = 0, unfinished_ = 0;
   std::atomic<int> sleepers_ = 0;
+  std::atomic<int> leader_core_ = -1, helper_core_ = -1;  // where each last looked for a task
   std::atomic<bool> dismissed_ = false;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -153,12 +153,6 @@ void scan_narrow(const Vocabulary& vocabulary, Slice words, std::span<const Word
   for (const auto& scanner : scanners) scanner.finish();
 }
 
-float log_sigmoid(float x) { return std::min(x, 0.f) - std::log1p(std::exp(-std::abs(x))); }
-
-float log_add_exp(float a, float b) {
-  return a == b ? a + std::numbers::ln2_v<float> : std::max(a, b) + std::log1p(std::exp(-std::abs(a - b)));
-}
-
 // Joins a row's findings, which lie `stride` apart, with the source words.
 void mix_in_source(const Vocabulary& vocabulary, const WordQuery& query, const Findings* findings,
                    Index stride, Index slices, Index k) {

@@ -42,37 +42,36 @@ struct WordBlock {
 class HiddenColumns {
  public:
   HiddenColumns(ConstRows hidden, Index rows, Index width)
-      : padded_rows_(round_up(rows, kLanes)), columns_(zeros(width, padded_rows_)) {
-    copy_matrix(columns_, transposed(hidden), width, rows);
+      : padded_rows_(round_up(rows, kLanes)), columns_(width, padded_rows_) {
+    const Scratch padded = zeros(width, padded_rows_);
+    copy_matrix(padded, transposed(hidden), width, rows);
+    columns_.set_rows(0, width, strided(padded));
   }
 
   Index padded_rows() const { return padded_rows_; }
 
   // Writes the block's logits [words, padded_rows].
   void project(const Vocabulary& vocabulary, const WordBlock& block, Rows logits) const {
-    multiply({.rows = block.count,
-              .columns = padded_rows_,
-              .depth = vocabulary.width,
-              .left = strided({vocabulary.weight_of(block.first), vocabulary.width}),
-              .right = columns_,
-              .out = logits,
-              .row_bias = vocabulary.bias ? vocabulary.bias + block.first : nullptr,
-              .upcoming = {block.next_of({vocabulary.weight, vocabulary.width})}});
+    columns_.multiply(block.count, strided({vocabulary.weight_of(block.first), vocabulary.width}), logits, {},
+                      {block.next_of({vocabulary.weight, vocabulary.width})},
+                      vocabulary.bias ? vocabulary.bias + block.first : nullptr);
   }
 
  private:
   Index padded_rows_;
-  Scratch columns_;
+  PackedMatrix columns_;
 };
 
 // The largest of `count` vectors, one below the other.
 FASTDIMS_INLINE Vector column_maximum(ConstRows logits, Index count) {
-  Vector even = splat(kLowest), odd = even;
-  for (Index index = 0; index < count; index += 2) {
-    even = maximum(load(logits[index]), even);
-    odd = maximum(load(logits[std::min(index + 1, count - 1)]), odd);
-  }
-  return maximum(even, odd);
+  constexpr int kChains = 4;  // each waits for its own last maximum
+  Vector largest[kChains];
+  std::ranges::fill(largest, splat(kLowest));
+  for (Index index = 0; index < count; index += kChains)
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain)
+      largest[chain] = maximum(load(logits[std::min(index + chain, count - 1)]), largest[chain]);
+  return maximum(maximum(largest[0], largest[1]), maximum(largest[2], largest[3]));
 }
 
 // The sum of exp(z) over the words so far is sum * exp(max), in each lane.

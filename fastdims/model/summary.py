@@ -138,13 +138,14 @@ class SummaryDecoder(nn.Module):
                 [encoding.words, torch.zeros_like(encoding.words) if aware is None else aware], 1
             )
         weights = AttentionWeights(self.query.weight, self.query.bias, self.score, self.coverage)
-        return initial, Memory(values, self.keys(values), batch.source_length), weights
+        return initial, Memory(values, self.keys(values, batch.source_length), batch.source_length), weights
 
     def _teach(self, encoding: Encoding, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         """The pointer's inputs at every step, with the true previous words fed in."""
         assert batch.target is not None and encoding.previous is not None
         initial, memory, weights = self.start(encoding, batch)
-        inputs, lengths = self.inputs(encoding.previous), batch.target.sign().sum(1)  # PAD is 0
+        lengths = batch.target.sign().sum(1)  # PAD is 0
+        inputs = self.inputs(encoding.previous, lengths)
         # eq. 11-15
         states, attention = attention_decoder(
             inputs, lengths, initial, self.recurrent.weight, memory, weights
@@ -155,6 +156,7 @@ class SummaryDecoder(nn.Module):
             ReadoutWeights(self.readout.weight, self.readout.bias, self.gate.weight, self.gate.bias),
             sigmoid=self.config.output_activation == "sigmoid",
             dropout=self.config.dropout if self.training else 0.0,
+            lengths=lengths,
         )
         return hidden, gate_logit, attention
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 """That of csrc/cpu/bindings.cpp. After an update, an editable install may still have its old build."""
 
 _REINSTALL = "Install fastdims again with a C++20 compiler at hand; `pip install -v` shows the build"

@@ -6,5 +6,6 @@ from fastdims.ops.linear import linear
 
 
 class Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+    def forward(self, input: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Given `lengths` [B], the padding of `input` [B, ..., T, I] may be read as zeros."""
+        return linear(input, self.weight, self.bias, lengths)

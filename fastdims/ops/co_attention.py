@@ -9,6 +9,12 @@ from torch import Tensor
 
 from fastdims.ops import plain
 from fastdims.ops.checks import Arguments
+from fastdims.ops.co_attention_native import (
+    Gradients,
+    empty_gradients,
+    native_co_attention,
+    suits_cpu_kernels,
+)
 from fastdims.ops.dispatch import autocast_inputs, custom_op, is_exporting, register_gradient
 from fastdims.ops.linear import bmm, linear
 from fastdims.ops.masks import length_mask
@@ -102,9 +108,13 @@ def _long_and_short(long: _Side, short: _Side, softmax: bool) -> tuple[Tensor, T
     wide = size > 256 and 64 < few <= size
     ragged = {"long_ragged": long.lengths is not None, "short_ragged": short.lengths is not None}
     widths, counts = {"width": size, "softmax": softmax} | ragged, {"long": many, "short": few}
-    if not short.states.numel() or associative or wide or not _KERNEL.runs(long.states, widths, counts):
+    if suits_cpu_kernels(long.states, short.states):
+        fused = native_co_attention
+    elif not short.states.numel() or associative or wide or not _KERNEL.runs(long.states, widths, counts):
         return _in_pytorch(long, short, softmax, associative)
-    long_output, short_output, *_ = _co_attention(
+    else:
+        fused = _co_attention
+    long_output, short_output, *_ = fused(
         long=long.states, long_weight=long.weight, long_bias=long.bias, long_lengths=long.lengths,
         short=short.states, short_weight=short.weight, short_bias=short.bias, short_lengths=short.lengths,
         softmax=softmax,
@@ -196,14 +206,7 @@ def _co_attention(
     return results._replace(**projections._asdict())
 
 
-def _allocate_backward(long: Tensor, short: Tensor) -> tuple[Tensor, ...]:
-    size = long.shape[2]
-    return tuple(
-        side.new_empty(shape) for side in (long, short) for shape in (side.shape, (size, size), (size,))
-    )
-
-
-@custom_op(_allocate_backward)
+@custom_op(empty_gradients)
 def _co_attention_backward(
     long: Tensor, long_weight: Tensor, long_bias: Tensor, long_lengths: Tensor | None,
     short: Tensor, short_weight: Tensor, short_bias: Tensor, short_lengths: Tensor | None, softmax: bool,
@@ -225,10 +228,7 @@ def _co_attention_backward(
 
 
 register_gradient(
-    _co_attention,
-    _co_attention_backward,
-    outputs=_Results._fields,
-    gradients=("long", "long_weight", "long_bias", "short", "short_weight", "short_bias"),
+    _co_attention, _co_attention_backward, outputs=_Results._fields, gradients=Gradients._fields
 )
 
 

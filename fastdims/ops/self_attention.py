@@ -15,9 +15,11 @@ from fastdims.ops.dispatch import (
     custom_op,
     is_exporting,
     register_gradient,
+    runs_natively,
 )
 from fastdims.ops.linear import linear
 from fastdims.ops.masks import length_mask
+from fastdims.ops.self_attention_native import MOST_SEGMENTS, empty_gradients, native_self_attention
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -114,6 +116,12 @@ def conditional_self_attention(
     )
     if is_exporting():  # a look at the sizes would limit the exported graph to them
         return _in_pytorch(x, condition, lengths, gate_weight, gate_bias, weights, heads)
+    if x.numel() and runs_natively(x) and x.shape[1] <= MOST_SEGMENTS:
+        inner_widths = [layer.expand_weight.shape[0] for layer in layers]
+        output, _ = native_self_attention(
+            x, condition, lengths, gate_weight, gate_bias, weights, inner_widths, heads
+        )
+        return output
     widths = {
         "width": x.shape[2],
         "inner": layers[0].expand_weight.shape[0],
@@ -227,14 +235,7 @@ def _conditional_self_attention(
     return output, opening, kept
 
 
-def _allocate_backward(
-    x: Tensor, condition: Tensor, gate_weight: Tensor, gate_bias: Tensor, weights: list[Tensor]
-) -> tuple[Any, ...]:
-    d_weights = [x.new_empty(weight.shape) for weight in weights]
-    return *(x.new_empty(tensor.shape) for tensor in (x, condition, gate_weight, gate_bias)), d_weights
-
-
-@custom_op(_allocate_backward)
+@custom_op(empty_gradients)
 def _conditional_self_attention_backward(
     d_output: Tensor,
     x: Tensor,

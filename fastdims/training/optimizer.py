@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adagrad import adagrad
 from torch.optim.adam import adam
 
 from fastdims import native
@@ -55,12 +56,17 @@ class FlatOptimizer:
             name: getattr(self, name) for name in ("master", "squares", "momentum", "steps", "learning_rate")
         }
 
-    def step(self, gradients: Sequence[Tensor | None]) -> None:
-        """Each gradient is dense, sparse in its rows, or None for zero."""
+    def step(self, gradients: Sequence[Tensor | None], scale: float = 1.0) -> None:
+        """Each gradient is dense, sparse in its rows, or None for zero. It counts `scale` times."""
+        if runs_natively(self.master):
+            self._step_natively(gradients, scale)
+            return
+        if scale != 1:
+            gradients = [None if gradient is None else gradient * scale for gradient in gradients]
         if self._uses_kernel():
             self._step_by_kernel(gradients)
-        elif runs_natively(self.master):
-            self._step_natively(gradients)
+        elif self.master.is_cpu and not self.adam:
+            self._step_adagrad_on_cpu(gradients)
         else:
             self.gather(gradients)
             self.apply()
@@ -70,7 +76,7 @@ class FlatOptimizer:
         if self._uses_kernel():
             self._step_by_kernel(self._gradients)
         elif runs_natively(self.master):
-            self._step_natively(self._gradients)
+            self._step_natively(self._gradients, scale=1.0)
         else:
             self._step_in_pytorch()
 
@@ -103,13 +109,16 @@ class FlatOptimizer:
         for contiguous in (True, False):  # one strided tensor would make torch copy them all one by one
             destinations, sources = [], []
             for destination, gradient in zip(self._gradients, gradients, strict=True):
-                if gradient is not None and (gradient.is_sparse or gradient.is_contiguous()) == contiguous:
+                if gradient is not None and not gradient.is_sparse and gradient.is_contiguous() == contiguous:
                     destinations.append(destination)
-                    sources.append(gradient.to_dense())
+                    sources.append(gradient)
             if sources:
                 torch._foreach_copy_(destinations, sources)
+        for destination, gradient in zip(self._gradients, gradients, strict=True):
+            if gradient is not None and gradient.is_sparse:
+                destination.zero_().add_(gradient)
 
-    def _step_natively(self, gradients: Sequence[Tensor | None]) -> None:
+    def _step_natively(self, gradients: Sequence[Tensor | None], scale: float) -> None:
         self.steps += 1
         native.call(
             "optimizer_step",
@@ -121,12 +130,46 @@ class FlatOptimizer:
             momentum=self.momentum if self.adam else None,
             step=self.steps.item(),
             learning_rate=self.learning_rate.item(),
+            gradient_scale=scale,
             clip_value=self.settings.clip_value,
             weight_decay=self.settings.weight_decay,
             beta1=_BETA1,
             beta2=_BETA2,
             epsilon=_EPSILON,
         )
+        self.working.copy_(self.master)
+
+    def _step_adagrad_on_cpu(self, gradients: Sequence[Tensor | None]) -> None:
+        """It leaves a weight with no gradient as it is, and those are most of an embedding."""
+        clip, rate = self.settings.clip_value, self.learning_rate.item()
+
+        def update(weight: Tensor, squares: Tensor, gradient: Tensor) -> None:
+            adagrad(
+                params=[weight],
+                grads=[gradient.float().clamp(-clip, clip).contiguous()],
+                state_sums=[squares],
+                state_steps=[self.steps.clone()],  # which it counts up
+                fused=True,
+                lr=rate,
+                weight_decay=0.0,
+                lr_decay=0.0,
+                eps=_EPSILON,
+                maximize=False,
+            )
+
+        self.steps += 1
+        if self.settings.weight_decay:
+            self.master.mul_(1 - rate * self.settings.weight_decay)
+        states = zip(self.views(self.master), self.views(self.squares), gradients, strict=True)
+        for weight, squares, gradient in states:
+            if gradient is not None and gradient.is_sparse:
+                summed = gradient.coalesce()
+                (rows,) = summed.indices()
+                used_weight, used_squares = weight[rows], squares[rows]
+                update(used_weight, used_squares, summed.values())
+                weight[rows], squares[rows] = used_weight, used_squares
+            elif gradient is not None:
+                update(weight, squares, gradient)
         self.working.copy_(self.master)
 
     def _step_in_pytorch(self) -> None:

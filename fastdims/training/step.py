@@ -8,6 +8,7 @@ from torch import Tensor, distributed, nn
 from fastdims.model.batch import Batch
 from fastdims.model.dims import Losses
 from fastdims.model.graphs import runner
+from fastdims.ops.dispatch import runs_natively
 from fastdims.runtime.device import fastest_dtype
 from fastdims.runtime.distributed import world_size
 from fastdims.settings import OptimizerSettings
@@ -86,14 +87,17 @@ class TrainingStep:
         total, rows = self.model(batch).total, batch.source_length.clamp(max=1).sum()
         weights = list(self._trained.values())
         divisor = torch.ones_like(rows) if self._shared else rows.clamp(min=1)
+        # The CPU's kernel divides as it updates, which spares the loss a pass over its largest gradient.
+        divides_late = runs_natively(self.optimizer.working)
         gradients: Sequence[Tensor | None] = [None] * len(weights)
         if total.requires_grad:
-            gradients = torch.autograd.grad(total, weights, divisor.reciprocal(), allow_unused=True)
+            upstream = None if divides_late else divisor.reciprocal()
+            gradients = torch.autograd.grad(total, weights, upstream, allow_unused=True)
         if self._shared:
             self.optimizer.gather(gradients)
             yield torch.stack([total.detach(), rows.to(total.dtype)])
         else:
-            self.optimizer.step(gradients)
+            self.optimizer.step(gradients, scale=1 / divisor.item() if divides_late else 1.0)
             yield total.detach() / divisor
 
     @torch.no_grad()

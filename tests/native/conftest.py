@@ -14,6 +14,15 @@ def instruction_set(request, poisoned_memory):
 
 
 @pytest.fixture
+def all_jobs_shared():
+    """Even the smallest job is cut up among the threads."""
+    kernels = library._module
+    before = kernels.share_jobs_from(0)
+    yield
+    kernels.share_jobs_from(before)
+
+
+@pytest.fixture
 def use_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads

@@ -18,17 +18,16 @@ from fastdims.settings import OptimizerSettings, SearchSettings
 from fastdims.training.optimizer import FlatOptimizer
 from tests.nn.test_bilstm import check as check_bilstm
 from tests.ops.attention_cases import additive_attention as additive_case
+from tests.ops.attention_cases import co_attention, self_attention
 from tests.ops.decoder.test_sequence import check as check_decoder
 from tests.ops.pointer.test_topk import check as check_topk
 from tests.ops.pointer_inputs import pointer_inputs, scattered
 from tests.oracle import assert_near, assert_same_function
 from tests.tiny import in_float64, mixed_batch, twins
 
-pytestmark = pytest.mark.usefixtures("instruction_set")
-
 
 @pytest.fixture(autouse=True, params=[1, 3], ids=["alone", "shared"])
-def _threads(request, use_threads):
+def _threads(request, use_threads, instruction_set, all_jobs_shared):
     use_threads(request.param)
 
 
@@ -39,19 +38,37 @@ LAYOUTS = {
 }
 
 
+def product(left, right, bias=None, real=None):
+    return _Product.apply(left, right, bias, real)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns"), [(1, 1, 1), (7, 0, 5), (13, 19, 83), (1001, 37, 66), (50, 530, 270)]
+    ("rows", "depth", "columns"),
+    [(1, 1, 1), (7, 0, 5), (13, 19, 83), (30, 290, 301), (1001, 37, 66), (50, 530, 270)],
 )
 def test_products(rows, depth, columns, layout):
     left, right = (LAYOUTS[layout](torch.randn(shape)) for shape in [(rows, depth), (depth, columns)])
     inputs = {"left": left, "right": right, "bias": torch.randn(columns)}
-    assert_same_function(_Product.apply, lambda a, b, bias: a @ b + bias, inputs, torch.float32)
+    assert_same_function(product, lambda a, b, bias: a @ b + bias, inputs, torch.float32)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("real_share", [0.0, 0.5, 0.98])
+def test_products_read_no_padding(real_share, layout):
+    real = torch.rand(1101) < real_share
+    left, right = torch.randn(1101, 70).where(real[:, None], torch.nan), torch.randn(70, 37)
+    inputs = {"left": LAYOUTS[layout](left), "right": LAYOUTS[layout](right), "bias": torch.randn(37)}
+
+    def on_zeros(left, right, bias, real):
+        return left.where(real[:, None], 0) @ right + bias
+
+    assert_same_function(product, on_zeros, inputs, torch.float32, real=real)
 
 
 def test_batched_products():
     inputs = {"left": torch.randn(5, 70, 90).mT, "right": torch.randn(70, 77).expand(5, -1, -1)}
-    assert_same_function(lambda a, b: _Product.apply(a, b, None), torch.bmm, inputs, torch.float32)
+    assert_same_function(product, torch.bmm, inputs, torch.float32)
 
 
 @pytest.mark.parametrize(("rows", "inputs", "hidden"), [(1, 1, 1), (5, 16, 32), (110, 23, 37)])
@@ -82,6 +99,24 @@ def test_decoder(versions, coverage):
 @pytest.mark.parametrize("coverage", [False, True])
 def test_additive_attention(lengths, coverage):
     additive_case("cpu", torch.float32, 13, 150, 70, lengths, coverage).check(torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "segments", "size", "heads"), [(1, 1, 3, 1), (37, 5, 69, 3), (2, 32, 40, 2)]
+)
+def test_self_attention(rows, segments, size, heads):
+    lengths = [segments, *torch.randint(segments + 1, (rows - 1,)).tolist()]
+    case = self_attention("cpu", torch.float32, segments, size, heads, lengths=lengths, feedforward=size + 6)
+    case.check(torch.float32)
+
+
+@pytest.mark.parametrize("normalize", ["softmax", "none"])
+@pytest.mark.parametrize(
+    ("rows", "words", "segments", "size"), [(1, 1, 1, 1), (19, 45, 3, 70), (3, 67, 64, 21)]
+)
+def test_co_attention(rows, words, segments, size, normalize):
+    lengths = [[most, *torch.randint(most + 1, (rows - 1,)).tolist()] for most in (words, segments)]
+    co_attention("cpu", torch.float32, normalize, words, segments, size, lengths).check(torch.float32)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -157,7 +192,7 @@ def test_optimizer(name, decay):
         rows = torch.tensor([9000, 0, 5, 0, *torch.randint(9001, (200,))])
         sparse = torch.sparse_coo_tensor(rows[None], torch.randn(204, 19), (9001, 19), check_invariants=True)
         gradients = [sparse, torch.randn(3, 50).T, None, torch.randn(140_001)]
-        ours.step(gradients)
+        ours.step([None if gradient is None else 4 * gradient for gradient in gradients], scale=0.25)
         for weight, gradient in zip(exact, gradients, strict=True):
             weight.grad = (
                 torch.zeros_like(weight) if gradient is None else gradient.double().to_dense().clamp(-1, 1)

@@ -32,7 +32,8 @@ def test_the_models_loss_and_gradient_take_one_pass_over_the_vocabulary(instruct
     monkeypatch.setattr(native, "call", call := Mock(wraps=native.call))
     model, _ = twins("coverage", "cpu")
     model(mixed_batch()).total.backward()
-    assert [each.args for each in call.call_args_list].count(("softmax_pass",)) == 1
+    scans = [each.args for each in call.call_args_list if each.kwargs.get("d_weight") is not None]
+    assert scans == [("pointer_loss_forward",)]
 
 
 def missing(name):

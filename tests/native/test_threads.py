@@ -23,7 +23,6 @@ pytestmark = pytest.mark.skipif(not native.is_loaded(), reason=native.cpu_path()
 
 @pytest.fixture
 def model():
-    """Large enough for every kernel to share its work out."""
     return twins("coverage", "cpu", vocab_size=3000, hidden_size=48, embedding_size=40)[0]
 
 
@@ -34,7 +33,7 @@ def train_and_search(model, batch):
     return [*losses, step.optimizer.master, found.tokens, found.scores]
 
 
-def test_the_same_bytes_from_any_python_thread(model, use_threads):
+def test_the_same_bytes_from_any_python_thread(model, use_threads, all_jobs_shared):
     use_threads(3)
     batch = mixed_batch(rows=40)
     expected = train_and_search(model, batch)

@@ -155,6 +155,16 @@ def test_backward_twice(backend, device):
         assert_near(again, once, torch.float32)
 
 
+def test_gradients_of_one_graph_accumulate(backend, device):
+    inputs = pointer_inputs(device)
+    loss = pointer_generator_loss(**inputs | {"weight": inputs["weight"].requires_grad_()}, reduction="sum")
+    loss.backward(retain_graph=True)
+    once = inputs["weight"].grad.clone()
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_near(inputs["weight"].grad, 3 * once, torch.float32)
+
+
 def test_strided_and_expanded_inputs(backend, device):
     inputs = {name: scattered(value) for name, value in pointer_inputs(device).items()}
     check(inputs | {"gate_logit": inputs["gate_logit"][:1].expand(2, -1)}, reduction="none")

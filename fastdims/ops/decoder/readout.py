@@ -28,7 +28,13 @@ class ReadoutWeights(NamedTuple):
 
 
 def read_out(
-    states: Tensor, previous: Tensor, weights: ReadoutWeights, *, sigmoid: bool, dropout: float = 0.0
+    states: Tensor,
+    previous: Tensor,
+    weights: ReadoutWeights,
+    *,
+    sigmoid: bool,
+    dropout: float = 0.0,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The input of the projection onto the vocabulary, and the logit of generating a word.
 
@@ -38,6 +44,7 @@ def read_out(
         weights: Those of the readout and of the pointer's gate.
         sigmoid: Whether the readout ends in a sigmoid, and not in a tanh.
         dropout: The share of the states that the readout does not see. The gate sees them all.
+        lengths: [B], past which the states are zero. The CPU kernels then skip those.
 
     Returns:
         The readout [B, T, O] and the gate's logit [B, T].
@@ -46,7 +53,9 @@ def read_out(
         >>> weights = ReadoutWeights(torch.randn(8, 24), torch.zeros(8), torch.randn(1, 30), torch.zeros(1))
         >>> hidden, gate_logit = read_out(torch.randn(2, 5, 24), torch.randn(2, 5, 6), weights, sigmoid=False)
     """
-    return _read_with_mask(states, previous, weights, sigmoid=sigmoid, dropout=dropout, kept=None)
+    return _read_with_mask(
+        states, previous, weights, sigmoid=sigmoid, dropout=dropout, kept=None, lengths=lengths
+    )
 
 
 def _read_with_mask(
@@ -56,6 +65,7 @@ def _read_with_mask(
     sigmoid: bool,
     dropout: float,
     kept: Tensor | None,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The two paths draw different masks, so the trial gives both its own as `kept`."""
     states, previous = autocast_inputs(states, previous)
@@ -77,7 +87,7 @@ def _read_with_mask(
         return hidden, gate_logit
 
     dropped = drop(states, dropout, training=dropout > 0) if kept is None else states * kept / (1 - dropout)
-    sums = linear(dropped, weights.readout, weights.readout_bias)
+    sums = linear(dropped, weights.readout, weights.readout_bias, lengths)
     gate_logit = F.linear(torch.cat([states, previous], 2), weights.gate, weights.gate_bias)
     return sums.sigmoid() if sigmoid else sums.tanh(), gate_logit.squeeze(2)
 

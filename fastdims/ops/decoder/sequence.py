@@ -22,7 +22,7 @@ from fastdims.ops.dispatch import (
     register_gradient,
     runs_natively,
 )
-from fastdims.ops.linear import linear
+from fastdims.ops.linear import weight_gradient
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel, fastest
 
@@ -234,13 +234,13 @@ def _backward(
         design=design,
     )
     d = Gradients(*outputs)
-    earlier_states = torch.cat([initial[:, None], states[:, :-1]], 1).flatten(0, 1)
+    earlier_states = torch.cat([initial[:, None], states[:, :-1]], 1)
     return {
         "word_gates": d.gates,
         "initial": d.initial,
-        "recurrent": linear(d.gates.flatten(0, 1).T, earlier_states.T),
+        "recurrent": weight_gradient(d.gates, earlier_states, lengths),
         "memory": [d.values, d.keys, None],
-        "query": d.queries.flatten(0, 1).T @ states.flatten(0, 1)[:, : query.shape[1]],
+        "query": weight_gradient(d.queries, states[..., : query.shape[1]], lengths),
         "query_bias": d.queries.sum((0, 1)),
         "score": d.score,
         "coverage_weight": d.coverage,

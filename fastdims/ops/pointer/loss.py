@@ -8,9 +8,6 @@ One pass over the vocabulary finds logsumexp(z) and softmax(z) W, as flash atten
 values. With r the share of P(y) that is generated, the gradients are r (softmax(z) - onehot(y)) for z, p - r
 for the gate and -(1 - p) / P(y) for c. A second pass gives that of W. Rows too wide to stay on
 chip leave softmax(z) W to that second pass.
-
-The gradient of a sum or a mean is known beforehand but for one factor. For those, the CPU kernels make both
-passes in one, a few rows at a time, and compute each logit once.
 """
 
 from collections.abc import Callable
@@ -37,6 +34,7 @@ from fastdims.ops.pointer.arguments import (
     largest_slope,
     pointer_widths,
 )
+from fastdims.ops.pointer.loss_native import native_pointer_loss
 from fastdims.ops.trial import Draw
 from fastdims.ops.trust import Kernel
 
@@ -62,9 +60,6 @@ class _Terms(NamedTuple):
     slots: Tensor
     """With `row_count`, how the kernels pack the rows. Empty on the PyTorch path."""
     row_count: Tensor
-    weight_sums: Tensor
-    """With `bias_sums`, the `loss_torch.EarlySums`, or empty."""
-    bias_sums: Tensor
 
 
 def pointer_generator_loss(
@@ -127,26 +122,30 @@ def pointer_generator_loss(
             impossible_loss=IMPOSSIBLE_LOSS,
         )
     hidden, weight = autocast_inputs(hidden, weight)
-    row_gradient = torch.is_grad_enabled() and hidden.requires_grad
-    switches = {"row_gradient": row_gradient, "smoothed": label_smoothing > 0}
-    counts = {"rows": target.shape[0], "steps": target.shape[1]}
-    fits_on_chip = hidden.shape[2] <= _WIDEST_KERNEL_ROW
-    sums_early = (
-        reduction != "none" and torch.is_grad_enabled() and weight.requires_grad and runs_natively(hidden)
-    )
-    loss, lse, *_ = _pointer_loss(
-        hidden=hidden,
-        weight=weight,
-        bias=bias,
-        gate_logit=gate_logit,
-        attention=attention,
-        source_ids=source_ids,
-        target=target,
-        ignore_index=ignore_index,
-        row_gradient=row_gradient,
-        early_smoothing=float(label_smoothing) if sums_early else None,
-        kernel=fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias) | switches, counts),
-    )
+    arguments: dict[str, Any] = {
+        "hidden": hidden,
+        "weight": weight,
+        "bias": bias,
+        "gate_logit": gate_logit,
+        "attention": attention,
+        "source_ids": source_ids,
+        "target": target,
+        "ignore_index": ignore_index,
+        "row_gradient": torch.is_grad_enabled() and hidden.requires_grad,
+    }
+    if runs_natively(hidden):
+        loss, lse = native_pointer_loss(
+            **arguments,
+            impossible_loss=IMPOSSIBLE_LOSS,
+            is_summed=reduction != "none",
+            label_smoothing=label_smoothing,
+        )
+    else:
+        switches = {"row_gradient": arguments["row_gradient"], "smoothed": label_smoothing > 0}
+        counts = {"rows": target.shape[0], "steps": target.shape[1]}
+        fits_on_chip = hidden.shape[2] <= _WIDEST_KERNEL_ROW
+        kernel = fits_on_chip and _KERNEL.runs(hidden, pointer_widths(weight, bias) | switches, counts)
+        loss, lse, *_ = _pointer_loss(**arguments, kernel=kernel)
     if label_smoothing:
         mean_logit = (hidden * weight.mean(0, dtype=loss.dtype)).sum(2)
         mean_logit = mean_logit if bias is None else mean_logit + bias.mean(dtype=loss.dtype)
@@ -160,10 +159,7 @@ def _is_wide(hidden: Tensor) -> bool:
     return hidden.shape[2] * hidden.element_size() > _WIDEST_RESIDENT_ROW_BYTES
 
 
-def _allocate_forward(
-    hidden: Tensor, weight: Tensor, row_gradient: bool, early_smoothing: float | None, kernel: bool
-) -> _Terms:
-    summed_words = 0 if early_smoothing is None else weight.shape[0]
+def _allocate_forward(hidden: Tensor, row_gradient: bool, kernel: bool) -> _Terms:
     targets, dtype = hidden.shape[:2], accumulator_type(hidden)
     has_mean = row_gradient and not (kernel and _is_wide(hidden))
     return _Terms(
@@ -174,8 +170,6 @@ def _allocate_forward(
         mean_weight=hidden.new_empty(hidden.shape if has_mean else (0,), dtype=dtype),
         slots=hidden.new_empty(targets if kernel else (0,), dtype=torch.int32),
         row_count=hidden.new_empty(1 if kernel else 0, dtype=torch.int32),
-        weight_sums=weight.new_empty(summed_words, weight.shape[1]),
-        bias_sums=weight.new_empty(summed_words),
     )
 
 
@@ -190,13 +184,11 @@ def _pointer_loss(
     target: Tensor,
     ignore_index: int,
     row_gradient: bool,
-    early_smoothing: float | None,
     kernel: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Returns the `_Terms`. `early_smoothing` asks for the early sums, with that label smoothing."""
-    terms = _allocate_forward(hidden, weight, row_gradient, early_smoothing, kernel)
-    early_sums = _early_sums(terms.weight_sums, terms.bias_sums, early_smoothing)
-    fill: Callable[..., None] = partial(loss_torch.forward, early_sums=early_sums)
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Returns the `_Terms`."""
+    terms = _allocate_forward(hidden, row_gradient, kernel)
+    fill: Callable[..., None] = loss_torch.forward
     if kernel:
         from fastdims_kernels.pointer.loss import forward
 
@@ -219,10 +211,6 @@ def _pointer_loss(
         largest_copy_factor=largest_slope(attention),
     )
     return terms
-
-
-def _early_sums(weight: Tensor, bias: Tensor, label_smoothing: float | None) -> loss_torch.EarlySums | None:
-    return None if label_smoothing is None else loss_torch.EarlySums(weight, bias, label_smoothing)
 
 
 def _allocate_backward(
@@ -260,22 +248,18 @@ def _pointer_loss_backward(
     mean_weight: Tensor,
     slots: Tensor,
     row_count: Tensor,
-    weight_sums: Tensor,
-    bias_sums: Tensor,
     d_loss: Tensor | None,
     d_lse: Tensor | None,
     ignore_index: int,
     row_gradient: bool,
     needs_weight: bool,
     needs_bias: bool,
-    early_smoothing: float | None,
     kernel: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     d_hidden, d_weight, d_bias, d_gate, d_attention = _allocate_backward(
         hidden, weight, bias, gate_logit, attention, row_gradient, needs_weight, needs_bias
     )
-    early_sums = _early_sums(weight_sums, bias_sums, early_smoothing)
-    fill: Callable[..., None] = partial(loss_torch.backward, ignore_index=ignore_index, early_sums=early_sums)
+    fill: Callable[..., None] = partial(loss_torch.backward, ignore_index=ignore_index)
     if kernel:
         from fastdims_kernels.pointer.loss_backward import backward
 

@@ -4,22 +4,11 @@ See `fastdims.ops.pointer.loss` for the algebra.
 """
 
 import math
-from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastdims.ops.dispatch import runs_natively
-from fastdims.ops.pointer import softmax_native, softmax_tiles
-
-
-class EarlySums(NamedTuple):
-    """The softmax's term in the gradients of W and b, for a loss that is summed with an upstream of 1."""
-
-    weight: Tensor  # [V, D]
-    bias: Tensor  # [V]
-    label_smoothing: float
+from fastdims.ops.pointer import softmax_tiles
 
 
 def forward(
@@ -39,36 +28,22 @@ def forward(
     ignore_index: int,
     impossible_loss: float,
     largest_copy_factor: float,
-    early_sums: EarlySums | None,
 ) -> None:
-    """Fills the tensors from `loss` to `mean_weight`, and `early_sums`, which need the CPU kernels."""
+    """Fills the tensors from `loss` to `mean_weight`."""
     dtype, counted, word = lse.dtype, target != ignore_index, target.clamp(0, weight.shape[0] - 1)
     logit = (hidden.to(dtype) * weight[word]).sum(2) + (0 if bias is None else bias[word].to(dtype))
     log_generating, log_copying = F.logsigmoid(gate_logit.to(dtype)), F.logsigmoid(-gate_logit.to(dtype))
     unnormalized = (log_generating + logit).where(word == target, -math.inf)
     copied = log_copying + attention.where(_matches(source_ids, target), 0).sum(2, dtype=dtype).log()
 
-    scan: dict[str, Any] = {
-        "rows": hidden.flatten(0, 1),
-        "weight": weight,
-        "bias": bias,
-        "counted": counted.flatten(),
-        "lse": lse.view(-1),
-        "mean_weight": None if mean_weight is None else mean_weight.flatten(0, 1),
-    }
-    if early_sums is None:
-        _passes(hidden).log_sum_exp(**scan)
-    else:
-        log_odds = (unnormalized - copied).where(unnormalized != -math.inf, -math.inf).flatten()
-        sums = softmax_native.Sums(
-            d_lse=torch.full_like(log_odds, early_sums.label_smoothing),
-            d_generated=torch.full_like(log_odds, 1 - early_sums.label_smoothing),
-            log_odds=log_odds,
-            weight_sums=early_sums.weight,
-            bias_sums=early_sums.bias,
-        )
-        softmax_native.log_sum_exp(**scan, sums=sums)
-
+    softmax_tiles.log_sum_exp(
+        rows=hidden.flatten(0, 1),
+        weight=weight,
+        bias=bias,
+        counted=counted.flatten(),
+        lse=lse.view(-1),
+        mean_weight=None if mean_weight is None else mean_weight.flatten(0, 1),
+    )
     generated = unnormalized - lse
     log_probability = generated.logaddexp(copied)
     possible = counted & (log_probability != -math.inf)
@@ -97,7 +72,6 @@ def backward(
     d_gate: Tensor,
     d_attention: Tensor,
     ignore_index: int,
-    early_sums: EarlySums | None,
 ) -> None:
     """Fills the tensors from `d_hidden` to `d_attention`; `d_bias` only with `d_weight`."""
     counted, word = target != ignore_index, target.clamp(0, weight.shape[0] - 1)
@@ -113,27 +87,18 @@ def backward(
     if d_weight is not None:
         rows = hidden.where(counted[:, :, None], 0).flatten(0, 1)
         weight_sums, bias_sums = d_weight.to(lse.dtype), d_bias.to(lse.dtype)
-        if early_sums is None:
-            _passes(hidden).sum_softmax(
-                rows=rows,
-                weight=weight,
-                bias=bias,
-                counted=counted.flatten(),
-                lse=lse.flatten(),
-                scale=on_softmax.flatten(),
-                weight_sums=weight_sums,
-                bias_sums=bias_sums,
-            )
-        else:
-            upstream = (d_loss if d_lse is None else d_loss + d_lse)[counted][:1].sum()  # alike in all rows
-            torch.mul(early_sums.weight, upstream, out=weight_sums)
-            torch.mul(early_sums.bias, upstream, out=bias_sums)
+        softmax_tiles.sum_softmax(
+            rows=rows,
+            weight=weight,
+            bias=bias,
+            counted=counted.flatten(),
+            lse=lse.flatten(),
+            scale=on_softmax.flatten(),
+            weight_sums=weight_sums,
+            bias_sums=bias_sums,
+        )
         d_weight.copy_(weight_sums.index_add_(0, word.flatten(), on_target.reshape(-1, 1) * rows, alpha=-1))
         d_bias.copy_(bias_sums.index_add_(0, word.flatten(), on_target.flatten(), alpha=-1))
-
-
-def _passes(hidden: Tensor) -> Any:
-    return softmax_native if runs_natively(hidden) else softmax_tiles
 
 
 def _matches(source_ids: Tensor, target: Tensor) -> Tensor:
