@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastdims.ops.activations import tanh_
 from fastdims.ops.decoder.bundles import AttentionWeights, Memory
 from fastdims.ops.dispatch import accumulator_type
 from fastdims.ops.masks import length_mask
@@ -34,7 +35,7 @@ class Attender:
             inner = self.base.addcmul(self.edit, gate[..., None]).add_(projected)
         if coverage is not None and self.coverage is not None:
             inner.addcmul_(coverage[..., None], self.coverage)
-        return inner.tanh_()
+        return tanh_(inner)
 
     def __call__(self, query: Tensor, coverage: Tensor | None) -> tuple[Tensor, Tensor]:
         """The attention [B, K, S] and the context [B, K, M]."""

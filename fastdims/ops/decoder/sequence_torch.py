@@ -53,7 +53,7 @@ def backward(
 
     # `d_inner` below leaves out this factor, which is applied to its sums.
     scale = weights.score
-    edit = None if attend.edit is None else (attend.edit * scale).flatten(1)[..., None]
+    edit = None if attend.edit is None else (attend.edit * scale).flatten(1)[:, None].mT
     to_coverage = None if weights.coverage is None else scale * weights.coverage
     editing_gates = attend.editing_gate(trace.queries)
     through_cell, to_gates, forget_gates = _cell_slopes(trace)

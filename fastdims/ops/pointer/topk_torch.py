@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastdims.ops.dispatch import accumulator_type
+from fastdims.ops.linear import linear
 
 _GROUP = 64
 _LOGITS_ON_CPU, _LOGITS_ON_GPU = 1 << 22, 1 << 26  # at once
@@ -60,7 +61,7 @@ def summed_attention(attention: Tensor, source_ids: Tensor) -> tuple[Tensor, Ten
 def _scan(rows: Tensor, weight: Tensor, bias: Tensor | None, taken: Tensor, k: int) -> tuple[Tensor, ...]:
     """The softmax's log-probabilities of the ids `taken`, and the best k other words with their ids."""
     vocabulary = len(weight)
-    logits = F.linear(rows, weight, None if bias is None else bias.to(rows.dtype))
+    logits = linear(rows, weight, None if bias is None else bias.to(rows.dtype))
     scores = logits.log_softmax(1, dtype=accumulator_type(rows))
 
     words = taken.clamp(0, vocabulary - 1)
