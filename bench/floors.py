@@ -22,15 +22,17 @@ def bilstm(tokens: int, inputs: int, hidden: int) -> int:
 
 def encoders(batch: Batch, config: DIMSConfig) -> int:
     size, words, frames = config.hidden_size, int(batch.source_length.sum()), int(batch.frame_count.sum())
-    keys, features = 2 * words * 4 * size * size, 2 * frames * config.frame_feature_size * 2 * size
-    return bilstm(words, config.embedding_size, size) + bilstm(frames, 2 * size, size) + keys + features
+    features = 2 * frames * config.frame_feature_size * 2 * size
+    recurrences = bilstm(words, config.embedding_size, size) + bilstm(frames, 2 * size, size)
+    return recurrences + features
 
 
 def decoder(steps: torch.Tensor, batch: Batch, config: DIMSConfig) -> int:
-    """For `steps` [B] of each article, without the projection onto the vocabulary."""
+    """For `steps` [B] of each article: with its keys, without the projection onto the vocabulary."""
     size = config.hidden_size
     weights = 4 * size * (config.embedding_size + 3 * size) + 4 * size * size
-    return 2 * int((steps * (weights + 3 * size * batch.source_length)).sum())
+    keys = 4 * size * size * batch.source_length
+    return 2 * int((keys + steps * (weights + 3 * size * batch.source_length)).sum())
 
 
 def training_step(batch: Batch, config: DIMSConfig, dtype: torch.dtype) -> Work:
@@ -44,10 +46,12 @@ def training_step(batch: Batch, config: DIMSConfig, dtype: torch.dtype) -> Work:
 
 
 def search(batch: Batch, config: DIMSConfig, beams: int, length: int, dtype: torch.dtype) -> Work:
-    """Each step needs the last one's words, so each reads the output matrix anew."""
-    output = projection(len(batch.source) * beams, config.hidden_size, config.vocab_size, dtype)
-    steps = torch.full_like(batch.source_length, beams * length)
+    """Each step needs the last one's words, so each reads the output matrix anew. The first has one beam."""
+    articles, size, vocabulary = len(batch.source), config.hidden_size, config.vocab_size
+    beam_steps = 1 + beams * (length - 1)
+    steps = torch.full_like(batch.source_length, beam_steps)
+    scans = projection(articles * beam_steps, size, vocabulary, dtype).operations
     return Work(
-        length * output.operations + encoders(batch, config) + decoder(steps, batch, config),
-        length * output.bytes,
+        scans + encoders(batch, config) + decoder(steps, batch, config),
+        length * projection(articles * beams, size, vocabulary, dtype).bytes,
     )

@@ -41,8 +41,14 @@ def banned_words(history: Tensor, index: Tensor, source: Tensor, settings: Searc
 
 
 def advance(
-    model: TextbookDIMS, article: Article, source: Tensor, search: Search, settings: SearchSettings
+    model: TextbookDIMS,
+    article: Article,
+    source: Tensor,
+    search: Search,
+    settings: SearchSettings,
+    one_beam: bool = False,
 ) -> Search:
+    """With `one_beam`, as at the start, only each article's first beam is alive and reads the vocabulary."""
     index, state, history, totals, best_words, best_scores = search
     (articles, beams), longest, decoder = totals.shape, settings.max_length, model.decoder
     positions = torch.arange(1 + longest, device=index.device)
@@ -51,9 +57,13 @@ def advance(
     state, attention = decoder.step(decoder.inputs(embedded), state, article)
     hidden, gate_logit = decoder.output(torch.cat([state.hidden, state.context], 1), embedded)
     banned = banned_words(history, index, source.repeat_interleave(beams, 0), settings)
+    if one_beam:
+        hidden, gate_logit, attention, banned = (t[::beams] for t in (hidden, gate_logit, attention, banned))
     log_probs, ids = model.next_words(hidden, gate_logit, attention, source, banned, k=beams + 1)
+    if one_beam:
+        ids = ids.expand(-1, beams, -1).contiguous()
 
-    totals, picks = (log_probs.view(articles, beams, -1) + totals[..., None]).flatten(1).topk(2 * beams)
+    totals, picks = (log_probs.view(articles, -1, beams + 1) + totals[..., None]).flatten(1).topk(2 * beams)
     words = ids.view(articles, -1).gather(1, picks)
     rows = picks // (beams + 1) + beams * torch.arange(articles, device=index.device)[:, None]
     history = torch.where(positions == index + 1, words.where(words != EOS, PAD)[..., None], history[rows])
@@ -104,7 +114,8 @@ def predict(
         totals.new_full(best_words.shape[:2], -torch.inf),
     )
     for index in range(settings.max_length):
-        search = step(model, article, source, search, settings)
+        one_beam = index == 0 and device.type == "cpu"  # a GPU gains more from having one compiled step
+        search = step(model, article, source, search, settings, one_beam)
         if early_exit and (device.type == "cpu" or index % 6 == 5):
             reachable = search.totals[:, 0] / settings.max_length**settings.length_penalty
             if (reachable <= search.best_scores[:, -1]).all():
