@@ -2,12 +2,11 @@
 
 With h the decoder's state after a layer norm, e the encoder's states and z the model's own logits,
 
-    attention_i = softmax_i(z[source_i] + e_i Q h / sqrt(D)),    odds = (g . h + b)^2,
+    attention = softmax(e Q h / sqrt(D)),    odds = (g . h + b)^2,
     P(w) = (softmax(z)_w + odds * sum_i attention_i [source_i = w]) / (1 + odds).
 
 This is the mixture of See et al. (2017) with p_gen = 1 / (1 + odds). A sigmoid gate that starts shut is
 saturated, and can stay shut for good. A square is shut at zero, from where a step either way opens it.
-With z in the attention, a new head already points at the tokens that the model finds likely.
 """
 
 import math
@@ -89,14 +88,9 @@ class CopyHead(nn.Module):
         nn.init.constant_(self.gate_bias, _INITIAL_GATE_BIAS)
 
     def forward(
-        self,
-        hidden: Tensor,
-        encoder_states: Tensor,
-        source_logits: Tensor,
-        source_ids: Tensor,
-        source_mask: Tensor | None,
+        self, hidden: Tensor, encoder_states: Tensor, source_ids: Tensor, source_mask: Tensor | None
     ) -> Pointer:
-        """From hidden [B, T, D], encoder_states [B, S, D], logits [B, T, S], and ids and mask [B, S]."""
+        """From hidden [B, T, D], encoder_states [B, S, D], and ids and mask [B, S]."""
         width, exact = hidden.shape[2], torch.promote_types(hidden.dtype, torch.float32)
         # Autocast would round the gate, and copy the encoder's states at each step of a search.
         with torch.autocast(hidden.device.type, enabled=False):
@@ -104,7 +98,7 @@ class CopyHead(nn.Module):
             features = F.layer_norm(hidden.to(exact), [width])
             odds = (features @ self.gate_weight.to(exact) + self.gate_bias).square()
             query = F.linear(features.to(self.query_weight.dtype), self.query_weight) / math.sqrt(width)
-            scores = (query.to(encoder_states.dtype) @ encoder_states.mT).to(exact) + source_logits
+            scores = (query.to(encoder_states.dtype) @ encoder_states.mT).to(exact)
         if source_mask is not None:
             scores = scores.masked_fill(source_mask[:, None] == 0, torch.finfo(exact).min)
         return Pointer(attention=scores.softmax(2), odds=odds, source_ids=source_ids)

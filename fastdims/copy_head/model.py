@@ -5,7 +5,6 @@ import sys
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from fastdims.copy_head.head import IGNORED_LABEL, CopyHead
@@ -64,16 +63,10 @@ class CopyHeadMixin(_Model):
 
         outputs = self.plain_class.forward(self._without_output_layer(), **inputs, return_dict=True)
         hidden, encoder_states = outputs.logits, outputs.encoder_last_hidden_state
+        pointer = self.copy_head(hidden, encoder_states, source_ids, inputs.get("attention_mask"))
         layer, bias = self._output_layer(), getattr(self, "final_logits_bias", None)
-        loss = logits = None
-        if not skip_logits:
-            logits = layer(hidden.to(layer.weight.dtype))
-            logits = logits if bias is None else logits + bias
-        source_logits = _source_logits(hidden, layer.weight, bias, source_ids, logits)
-        pointer = self.copy_head(
-            hidden, encoder_states, source_logits, source_ids, inputs.get("attention_mask")
-        )
 
+        loss = logits = None
         if labels is not None:
             if num_items_in_batch is None:
                 num_items_in_batch = (labels != IGNORED_LABEL).sum().clamp(min=1)
@@ -85,8 +78,9 @@ class CopyHeadMixin(_Model):
                 label_smoothing=self.config.copy_head["label_smoothing"],
             )
             loss = total / num_items_in_batch
-        if logits is not None:
-            logits = pointer.mix(logits)
+        if not skip_logits:
+            hidden = hidden.to(layer.weight.dtype)
+            logits = pointer.mix(layer(hidden) if bias is None else layer(hidden) + bias)
 
         outputs = type(outputs)(**{**outputs, "loss": loss, "logits": logits})
         return_dict = self.config.return_dict if return_dict is None else return_dict
@@ -126,17 +120,6 @@ class CopyHeadMixin(_Model):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find a class that was made at run time by its name."""
         return _empty_model, (self.plain_class,), self.__getstate__()
-
-
-def _source_logits(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, source_ids: Tensor, logits: Tensor | None
-) -> Tensor:
-    """[B, T, S]: the model's own logit for the token at each position of the source."""
-    if logits is not None and not torch.is_grad_enabled():
-        return logits.gather(2, source_ids[:, None].expand(-1, hidden.shape[1], -1))
-    # The output layer learns from generating alone: a gradient from here would be a second [V, D] tensor.
-    products = hidden.to(weight.dtype) @ weight.detach()[source_ids].mT
-    return products if bias is None else products + bias[0, source_ids][:, None]
 
 
 @cache

@@ -67,13 +67,6 @@ def test_logits_are_the_dense_mixtures(kind):
     assert_close(model(**batch()).logits.log_softmax(2), expected.log().float(), atol=1e-4, rtol=1e-4)
 
 
-def test_a_new_head_points_at_what_the_model_would_choose_among_the_sources_tokens():
-    model, source = fastdims.with_copy_head(plain_model()), torch.tensor([[7, 30, 12]])
-    torch.nn.init.constant_(model.copy_head.gate_bias, 1e4)
-    expected = plain_model()(source, labels=source).logits[..., source[0]].softmax(2)
-    assert_close(model(source, labels=source).logits.softmax(2)[..., source[0]], expected)
-
-
 def test_a_shut_gate_has_an_accurate_gradient_in_float32():
     plain, model = plain_model().double(), fastdims.with_copy_head(plain_model())
     head = copy.deepcopy(model.copy_head).double()
@@ -84,10 +77,8 @@ def test_a_shut_gate_has_an_accurate_gradient_in_float32():
 
 @pytest.mark.parametrize("optimizer, rate", [(torch.optim.AdamW, 1e-2), (torch.optim.SGD, 0.1)])
 def test_the_head_alone_learns_to_copy(optimizer, rate):
-    """The rest is frozen, and finds all tokens equally likely."""
+    """The rest is frozen, and cannot tell which of the tokens are in the source."""
     model = fastdims.with_copy_head(plain_model().requires_grad_(False)).train()
-    model.lm_head.weight.zero_()
-    model.final_logits_bias.zero_()
     optimizer = optimizer(model.copy_head.parameters(), rate)
     losses = []
     for _ in range(40):

@@ -44,8 +44,6 @@ def test_the_command_copies_from_every_passage_of_a_long_article(plain_folder, s
     """The head only copies, from all positions alike, so it writes the article's commonest word."""
     model = fastdims.with_copy_head(plain_folder)
     torch.nn.init.constant_(model.copy_head.gate_bias, 1000)
-    torch.nn.init.zeros_(model.lm_head.weight)
-    torch.nn.init.zeros_(model.final_logits_bias)
     article = tmp_path / "article.txt"
     article.write_text(f"{prose(12)} " + "The boat boat boat boat boat. " * 10)  # 154 tokens, in 3 passages
     with pytest.raises(SystemExit, match="0"):

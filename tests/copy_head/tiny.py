@@ -74,10 +74,8 @@ def dense_mixture(plain, head, **inputs):
     centred = hidden - hidden.mean(2, keepdim=True)
     features = centred / (centred.square().mean(2, keepdim=True) + 1e-5).sqrt()
     scores = torch.einsum("btd,ed,bse->bts", features, query_weight, outputs.encoder_last_hidden_state)
-    one_hot = torch.eye(VOCABULARY).double()[inputs["input_ids"]]
-    logits = hidden @ plain.lm_head.weight.detach().T + getattr(plain, "final_logits_bias", 0)
-    attention = (logits @ one_hot.mT + scores / WIDTH**0.5).exp() * inputs["attention_mask"][:, None]
-    copied = attention / attention.sum(2, keepdim=True) @ one_hot
+    attention = (scores / WIDTH**0.5).exp() * inputs["attention_mask"][:, None]
+    copied = attention / attention.sum(2, keepdim=True) @ torch.eye(VOCABULARY).double()[inputs["input_ids"]]
     p_gen = 1 / (1 + (features @ gate_weight + gate_bias)[..., None] ** 2)
     return p_gen * outputs.logits.softmax(2) + (1 - p_gen) * copied, outputs.logits
 
