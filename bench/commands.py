@@ -1,6 +1,6 @@
 """Wall times of the commands and of the Python API, on real articles and videos.
 
-python -m bench.commands {dims,pretrained} ARTICLES.jsonl VIDEO... --minute CLIP
+python -m bench.commands {dims,pretrained,headlines} ARTICLES.jsonl VIDEO... --minute CLIP
 """
 
 import argparse
@@ -22,6 +22,7 @@ from fastdims.memory import tune_memory
 COPIES = 8
 """Of each video, under its own name so that each is decoded."""
 MANY = 10_000
+WORDS_AN_HOUR = 9000
 
 
 def timed(name, job, inputs=(None,)):
@@ -45,6 +46,7 @@ class Inputs:
         self.rows = [row for row in read_manifest(options.articles) if isinstance(row, Row)]
         self.texts = [row.content for row in self.rows]
         self.long_texts = [" ".join(self.texts[at : at + 10]) for at in range(0, 200, 10)]
+        self.minute = options.minute
         self.hour = repeated(options.minute, folder / "hour.mp4", 60)
         self.article = folder / "article.txt"
         self.article.write_text(self.texts[0], "utf-8")
@@ -121,9 +123,22 @@ def pretrained(inputs):
     loaded(summarizer, inputs, 5)
     timed("24 articles", lambda: summarizer(inputs.texts[:24]))
     timed("ten articles as one", summarizer, inputs.long_texts[:3])
-    seeing = concepts.ConceptSummarizer(concepts.ConceptModel.untrained(titles), summarizer.writer)
+    seeing = concepts.ConceptSummarizer(concepts.ConceptModel.untrained(titles), summarizer.writer.pretrained)
     timed("concepts, with the clip", lambda: seeing(inputs.clip, inputs.texts[0]))
-    timed("concepts, with the hour", lambda: seeing(inputs.hour, " ".join(inputs.texts[:90])))
+    said = " ".join(" ".join(inputs.texts).split()[:WORDS_AN_HOUR])
+    timed("concepts, with the hour", lambda: seeing(inputs.hour, said))
+
+
+def headlines(inputs):
+    """A headline and a cover with no training. The clip needs speech and no subtitles."""
+    line = "summarize", inputs.clip, "--headline", "--aspect=9:16", "--out", inputs.folder / "one"
+    command("summarize --headline, an article and the clip", *line, "--article", inputs.article)
+    command("summarize --headline, the clip alone", *line)
+    summarizer = Summarizer.untrained(headline=True)
+    loaded(summarizer, inputs, 10)
+    timed(
+        "with the minute", lambda text: summarizer(text, inputs.minute).covers[0].image(), inputs.texts[1:8]
+    )
 
 
 def loaded(summarizer, inputs, repeats):
@@ -137,7 +152,7 @@ def loaded(summarizer, inputs, repeats):
 
 
 if __name__ == "__main__":
-    routes = {route.__name__: route for route in (dims, pretrained)}
+    routes = {route.__name__: route for route in (dims, pretrained, headlines)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("route", choices=routes)
     parser.add_argument("articles", type=Path, help="a manifest with titles, of at least 200 rows")
