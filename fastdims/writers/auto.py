@@ -25,8 +25,8 @@ from fastdims.writers.writer import Draft, Writer, check_length, refuse_other_se
 class AutoWriter(Writer):
     """Chooses a writer for each story, and loads its model when a story first needs it.
 
-    An English summary comes from BART. Headlines come from the instruction model, and stand in for summaries
-    in its other languages. Any other language gets its lead sentence, with a note.
+    An English summary comes from BART. English and Chinese headlines come from the instruction model, and
+    in Chinese they stand in for summaries. Any other language gets its lead sentence, with a note.
 
     Args:
         options: Its `search` may hold the settings of `Decoding`.

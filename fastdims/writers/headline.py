@@ -26,8 +26,8 @@ from fastdims.writers.instructed.tree import Cache, Tree, TreeModel
 from fastdims.writers.lead import LeadWriter
 from fastdims.writers.writer import Draft, Writer, check_length, refuse_other_settings, text_name
 
-LANGUAGES = frozenset({"ar", "cs", "de", "en", "es", "fr", "it", "ja", "ko", "nl", "pt", "zh"})
-"""Those that the default model's card lists."""
+LANGUAGES = frozenset({"en", "zh"})
+"""Those that the default model writes well. In others that its card lists, it often garbles a line."""
 
 NEWS_TOKENS = 128
 """How much of an article a headline is written from. News puts its point first."""
@@ -137,7 +137,9 @@ class HeadlineWriter(Writer):
             jump_cost=_ENGLISH_JUMP_COST if language == "en" else _OTHER_JUMP_COST,
         )
         beams = self.decoding.beams or (_ENGLISH_BEAMS if language == "en" else _OTHER_BEAMS)
-        return Task(request=request_for(language), lexicon=lexicon, beams=beams)
+        return Task(
+            request=request_for(language, is_speech=not story.row.content), lexicon=lexicon, beams=beams
+        )
 
     def search(self, task: Task) -> Search:
         """Has the model read a task. The instruction and the examples are read only once.

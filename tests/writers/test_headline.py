@@ -74,6 +74,7 @@ def test_the_prompt_is_the_models_own_chat(writer, instructed):
 
 def test_only_the_opening_of_a_long_text_is_read(writer):
     article, talk = story(f"{ENGLISH} " * 2000), story(transcript="so we cross in the red boat and " * 20_000)
+    assert writer.task(article).request != writer.task(talk).request
     assert NEWS_TOKENS // 3 < len(writer.task(article).lexicon.source_tokens) <= NEWS_TOKENS
     assert NEWS_TOKENS < len(writer.task(talk).lexicon.source_tokens) <= SPEECH_TOKENS
 

@@ -46,6 +46,23 @@ _ENGLISH = (
         headline="Novelist Maria Okafor dies at 81",
     ),
 )
+_SPOKEN = (
+    Example(
+        "hey guys it's Dana and welcome back to my channel it has been such a cold week here you know so I "
+        "thought we would knit a wool scarf together it's really easy and all you need is two needles",
+        headline="How to knit a wool scarf",
+    ),
+    Example(
+        "okay is this on good morning thanks for coming um so as many of you have heard the library will close "
+        "in June for repairs to the roof and we hope to be back by the autumn I'll take questions later",
+        headline="Library to close in June for roof repairs",
+    ),
+    Example(
+        "so my uncle taught me this one years ago and I just love it first grab some lemons and sugar and cold "
+        "water that's all there is to homemade lemonade don't forget to subscribe now squeeze the lemons",
+        headline="Homemade lemonade",
+    ),
+)
 _CHINESE = (
     Example(
         "记者从省交通运输厅了解到，今年上半年，全省港口货物吞吐量达到4.2亿吨，同比增长7.5%。其中，外贸货物增长较快。",
@@ -88,10 +105,12 @@ EXTRA_WORDS = {
 _ARTICLE = "ARTICLE_GOES_HERE"
 
 
-def request_for(language: str) -> Request:
-    """Chinese is asked for in Chinese, and every other language in English."""
+def request_for(language: str, is_speech: bool) -> Request:
+    """Chinese is asked for in Chinese, and every other language in English, as news or as speech."""
     if language == "zh":
         return Request("用原文的词语，为下面的新闻写一个简短的标题。", "标题：", _CHINESE)
+    if is_speech:
+        return Request("Write a short title that says what this video is about.", "Title: ", _SPOKEN)
     return Request(
         "Write a short headline for this news article, using its own words.", "Headline: ", _ENGLISH
     )
