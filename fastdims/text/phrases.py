@@ -4,7 +4,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from enum import IntEnum
-from itertools import pairwise
+from itertools import zip_longest
 from typing import NamedTuple
 
 from fastdims.text.grammar import NAME_PARTICLES, Grammar, grammar_of
@@ -15,7 +15,7 @@ from fastdims.text.words import split_words
 HEADLINE_WORDS = 20
 """The most words and punctuation marks in a headline, unless `max_length` says otherwise."""
 
-CLOSING = dict(['""', "‘’", "“”", "„“", "«»", "「」", "『』", "《》", "()", "（）", "[]", "【】"])  # type: ignore[arg-type]
+CLOSING = dict(zip('"‘“„«「『《(（[【', '"’”“»」』》)）]】', strict=True))
 """The mark that closes each quotation mark and bracket."""
 SENTENCE_STOPS = frozenset(".!?。！？")
 PAUSES = frozenset(",:;，、：；،")
@@ -156,8 +156,7 @@ def _cuts(text: str) -> Iterator[_Cut]:
     """Every point at which the text could end."""
     grammar, awaited = grammar_of(split_words(text)), ""
     terms = split_terms(text, grammar)
-    for index, (last, following) in enumerate(pairwise([*terms, None])):
-        assert last
+    for index, (last, following) in enumerate(zip_longest(terms, terms[1:])):
         opens_single_quote = last.text == "'" and _SINGLE_QUOTATION.match(text, last.start)
         is_inches = last.text == '"' and not awaited and text[last.start - 1 : last.start].isdigit()
         depth = len(awaited)

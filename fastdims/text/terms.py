@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from itertools import pairwise
+from itertools import zip_longest
 
 from fastdims.text.grammar import MULTIPLIERS, NUMBER_WORDS, Grammar, grammar_of
 from fastdims.text.words import HAN, WIDE, split_words
@@ -80,7 +80,7 @@ def split_terms(text: str, grammar: Grammar | None = None) -> list[Term]:
         offset += len(word)
 
     terms: list[Term] = []
-    for term, following in pairwise([*singles, None]):
+    for term, following in zip_longest(singles, singles[1:]):
         if terms and _continues(terms[-1], term, following, is_japanese):
             terms[-1] = _merged(terms[-1], term, text, grammar)
         else:

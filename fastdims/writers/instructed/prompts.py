@@ -53,13 +53,13 @@ _SPOKEN = (
         headline="How to knit a wool scarf",
     ),
     Example(
-        "okay is this on good morning thanks for coming um so as many of you have heard the library will close "
-        "in June for repairs to the roof and we hope to be back by the autumn I'll take questions later",
+        "okay is this on good morning thanks for coming um so as many of you have heard the library will "
+        "close in June for repairs to the roof and we hope to be back by the autumn questions later",
         headline="Library to close in June for roof repairs",
     ),
     Example(
-        "so my uncle taught me this one years ago and I just love it first grab some lemons and sugar and cold "
-        "water that's all there is to homemade lemonade don't forget to subscribe now squeeze the lemons",
+        "so my uncle taught me this one years ago and I just love it first grab some lemons and sugar and "
+        "cold water that's all there is to homemade lemonade don't forget to subscribe now squeeze them",
         headline="Homemade lemonade",
     ),
 )
