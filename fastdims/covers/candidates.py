@@ -20,21 +20,25 @@ _WINDOW_STEPS = 10
 _SPARE_COST = 60  # frames decoded, which a window may spend on reaching back past a keyframe
 
 
-def spread_frames(timeline: "Timeline", shots: Sequence[range], at_least: int, max_cost: float) -> list[int]:
+def spread_frames(
+    timeline: "Timeline", shots: Sequence[range], at_least: int, usual_cost: float, max_cost: float
+) -> list[int]:
     """Choose a frame of every shot, and one every two seconds of a long shot, within a bound on decoding.
 
     Args:
         timeline: Of the video.
         shots: The frame indices of each shot, in order.
         at_least: How many frames to take however short the video is.
-        max_cost: The most frames to decode. Past it, frames move towards keyframes or are left out, but each
-            tenth of the video keeps one.
+        usual_cost: In frames decoded. To keep to it, frames move towards keyframes, or a long shot has fewer.
+        max_cost: What it may rise to for shots that have no keyframe. Past it those are left out, but each
+            tenth of the video keeps a frame.
 
     Returns:
         Frame indices, ascending.
 
     Example:
-        >>> spread_frames(timeline, [shot.frames for shot in scan_shots(video)], at_least=24, max_cost=1500)
+        >>> shots = [shot.frames for shot in scan_shots("news.mp4")]
+        >>> spread_frames(timeline, shots, at_least=24, usual_cost=400, max_cost=2000)
     """
     most = max(MAX_FRAMES, at_least)
     wanted = int(np.clip(timeline.duration / _SPACING_SECONDS, max(MIN_FRAMES, at_least), most))
@@ -59,10 +63,8 @@ def spread_frames(timeline: "Timeline", shots: Sequence[range], at_least: int, m
         return span[costs[span.start : span.stop].argmin()]
 
     limit = int(costs.max())
-    if cost(chosen := within(limit)) <= max_cost:
-        return chosen
-    while limit > 1 and cost(chosen) > max_cost / 2:  # the other half is for shots that have no keyframe
-        chosen = within(limit := limit // 2)
+    while cost(chosen := within(limit)) > usual_cost and limit > 1:
+        limit = limit * 3 // 4
     for frame in sorted(map(cheapest, _missed(shots, chosen)), key=costs.__getitem__)[: most - len(chosen)]:
         if cost([*chosen, frame]) <= max_cost:
             chosen.append(frame)

@@ -11,8 +11,7 @@ from fastdims.covers.cover import Cover
 from fastdims.covers.quality import Looks
 from fastdims.covers.ranking import choose_covers
 
-_ROUNDS = 3  # of refining, for as long as the best candidates turn out to be flawed
-_CONTESTED = 2  # the best candidates, for which the model compares several frames
+_ROUNDS = 3  # of refining, for as long as it lets other candidates overtake
 
 
 class Finalists(NamedTuple):
@@ -69,31 +68,32 @@ class Shortlist:
 
         looks, refined = Looks._make(column.clone() for column in self.looks), set[int]()
 
-        def choose(count: int) -> list[int]:
+        def choose(refined_first: bool) -> list[int]:
             merits = looks.sharpness if scores is None else torch.tensor([frame.score for frame in frames])
-            # Only a refined frame is known to be out of any fade and to have its eyes open.
-            order = sorted(range(len(frames)), key=lambda number: (number not in refined, -merits[number]))
+            order = merits.argsort(descending=True, stable=True).tolist()
+            if refined_first:
+                order.sort(key=lambda number: number not in refined)
             return choose_covers(-torch.tensor(order).argsort(), looks, count)
 
-        wanted = choose(max(count, _CONTESTED) if self.rescore else count)
-        contested = wanted[:_CONTESTED]
         for _ in range(_ROUNDS):
-            for number, finalists in self.refine(wanted) if self.refine else ():
-                scored = self._scored(subject, number, frames[number], finalists, number in contested)
+            if not self.refine:
+                break
+            leaders = choose(refined_first=False)
+            for number, finalists in self.refine([number for number in leaders if number not in refined]):
+                scored = self._scored(subject, number, frames[number], finalists, number == leaders[0])
                 winner = max(range(len(scored)), key=lambda row: scored[row].score or 0)
                 frames[number] = scored[winner]
                 for column, found in zip(looks, finalists.looks, strict=True):
                     column[number] = found[winner]
                 refined.add(number)
-            if not (self.refine and (wanted := [n for n in choose(count) if n not in refined])):
-                break
-        return [frames[number] for number in choose(count)]
+        # Only a refined frame is known to be out of any fade and to have its eyes open.
+        return [frames[number] for number in choose(refined_first=True)]
 
     def _scored(
-        self, subject: str, number: int, candidate: Cover, finalists: Finalists, is_contested: bool
+        self, subject: str, number: int, candidate: Cover, finalists: Finalists, is_best: bool
     ) -> list[Cover]:
-        """The first finalist with its score, and the others too if the candidate is contested."""
-        frames = finalists.frames if is_contested else finalists.frames[:1]
+        """The first finalist with its score, and for the best candidate the others too."""
+        frames = finalists.frames if is_best else finalists.frames[:1]
         frames = [replace(frame, score=candidate.score) for frame in frames]
         new = [row for row, frame in enumerate(frames) if frame.index != candidate.index]
         if self.rescore and new:

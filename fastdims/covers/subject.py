@@ -16,6 +16,7 @@ _HEAD = 0.2  # of a face's side, which hair and ears add all around it
 _FACE_HEIGHT = 0.4  # from the top of a crop, where photographers put a face
 _DETAIL_SIDE, _MAP_SIDE = 192, 64
 _CENTRE_SPREAD = 0.3  # of the picture: the camera was usually aimed at the subject
+_TEMPERED = 0.7  # a power, so that a bright window does not outweigh a large subject
 _YCBCR_WEIGHTS = np.array([0.6, 1.5, 1.5], np.float32)  # shadows change the brightness of one surface
 
 
@@ -103,7 +104,7 @@ def _saliency(image: Image.Image) -> np.ndarray:
     positions = (np.arange(_MAP_SIDE) + 0.5) / _MAP_SIDE - 0.5
     centre = np.exp(-0.5 * (positions / _CENTRE_SPREAD) ** 2)
     # The constants leave only the centre's pull on a plain picture.
-    return (detail + 0.05) * (rarity + 1) * centre * centre[:, None]
+    return ((detail + 0.05) * (rarity + 1)) ** _TEMPERED * centre * centre[:, None]
 
 
 def _colours(image: Image.Image) -> np.ndarray:

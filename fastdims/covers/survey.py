@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 
 _BLURRED = 0.6  # of the video's usual sharpness
 # Bounds on decoding, in pixels. A minute of 720p has 1.4e9, and takes a core most of a second.
-_MAX_DECODED = 2e9
-_SCANNED, _SCANNED_A_MINUTE, _MAX_SCANNED = 5e7, 3e7, 4e8
+_USUALLY_DECODED, _MAX_DECODED = 4e8, 2e9
+_SCANNED_A_MINUTE, _MAX_SCANNED = 5e7, 4e8
 _SECOND_LOOK = 200  # frames
 # How many frames a model scores: a video's shots, up to the first bound, and other views up to the second.
-_SHOTS_A_MINUTE, _MAX_SCORED = 20, 64
+_SHOTS_A_MINUTE, _MAX_SCORED = 15, 48
 _VIEWS, _VIEWS_A_MINUTE = 8, 4
 
 
@@ -56,12 +56,13 @@ class Survey:
         from fastdims.video.shots import scan_shots
 
         required, info = self.required_frames(timeline), probe(self.video)
-        max_pixels = min(_SCANNED + _SCANNED_A_MINUTE * timeline.duration / 60, _MAX_SCANNED)
+        max_pixels = min(_SCANNED_A_MINUTE * max(timeline.duration / 60, 1), _MAX_SCANNED)
         self.shots = [shot.frames for shot in scan_shots(self.video, max_pixels=max_pixels)]
         spread = spread_frames(
             timeline,
             self.shots,
             at_least=CANDIDATES_PER_COVER * self.count,
+            usual_cost=_USUALLY_DECODED / (info.height * info.width),
             max_cost=_MAX_DECODED / (info.height * info.width),
         )
         return [*required, *(frame for frame in spread if frame not in required)]
@@ -115,23 +116,24 @@ class Survey:
         indices, required = np.array(frames.indices), list(range(self.required_count))
         if looks.blank.all():
             return sorted({*required, *choose_covers(looks.sharpness, looks, 1)})
-        leading = set(required)
+        shot_length = dict.fromkeys(required, 0)  # of the frames that stand for a shot
         for shot in self.shots:
             rows = np.flatnonzero((indices >= shot.start) & (indices < shot.stop)).tolist()
             if rows and not any(looks.sound[row] for row in rows if row in required):
                 middle = (shot.start + shot.stop) / 2
                 off_middle = abs(indices - middle)
-                leading.add(
-                    min(rows, key=lambda row: (looks.blank[row], looks.blurred[row], off_middle[row]))
-                )
+                best = min(rows, key=lambda row: (looks.blank[row], looks.blurred[row], off_middle[row]))
+                shot_length[best] = len(shot)
         # The golden ratio orders frames so that the first few, however many, are spread over the video.
         order = torch.from_numpy(indices.argsort().argsort() * (5**0.5 - 1) / 2 % 1)
         minutes, for_covers = max(frames.seconds) / 60, CANDIDATES_PER_COVER * self.count
         most_shots = min(len(required) + int(_SHOTS_A_MINUTE * max(minutes, 1)), _MAX_SCORED)
         most_views = min(_VIEWS + round(_VIEWS_A_MINUTE * minutes), _MAX_SCORED)
 
-        rows = sorted(leading)
-        shots = choose_covers(order[rows], looks.rows(rows), most_shots, required, SAME_VIEW)
+        rows = sorted(shot_length)
+        shots = choose_covers(
+            [shot_length[row] for row in rows], looks.rows(rows), most_shots, required, SAME_VIEW
+        )
         chosen = [rows[number] for number in shots]
         chosen = choose_covers(order, looks, max(most_views, for_covers), chosen, SAME_VIEW)
         # A video that hardly changes still has to give its covers, and a model a choice.
