@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _WINDOWS_AT_ONCE = 2  # few enough that their decoded frames can be kept
 _MAX_KEPT = 8  # candidates whose finalists hold their decoded frames
-_SOFTER = 0.85  # of the window's usual sharpness: within one shot, that much is motion or focus
+_SOFTER = 0.85  # of the window's sharpest frame: within one shot, that much is motion or focus
 _CHANGED = 0.04  # a smaller distance is not worth a model's time
 
 
@@ -96,8 +96,7 @@ class Refiner:
         if not self.looks.sparse[number]:
             good = _narrowed(good, ~looks.sparse)
         good = _narrowed(good, open_eyes(previews, good))
-        usual_sharpness = looks.rows(good.nonzero()[:, 0].tolist()).usual_sharpness
-        good = _narrowed(good, looks.sharpness >= _SOFTER * usual_sharpness)
+        good = _narrowed(good, looks.sharpness >= _SOFTER * looks.sharpness[good].max())
 
         chosen = [int(to_seed.where(good, torch.inf).argmin())]
         if (change := within[chosen[0]].where(good, 0)).max() > _CHANGED:

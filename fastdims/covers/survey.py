@@ -25,7 +25,7 @@ _USUALLY_DECODED, _MAX_DECODED = 4e8, 2e9
 _SCANNED_A_MINUTE, _MAX_SCANNED = 5e7, 4e8
 _SECOND_LOOK = 200  # frames
 # How many frames a model scores: a video's shots, up to the first bound, and other views up to the second.
-_SHOTS_A_MINUTE, _MAX_SCORED = 15, 48
+_SHOTS_A_MINUTE, _MAX_SCORED = 12, 48
 _VIEWS, _VIEWS_A_MINUTE = 8, 4
 
 

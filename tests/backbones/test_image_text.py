@@ -89,3 +89,10 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch, siglip):
         InputError, match=r"^this needs transformers: install fastdims with its \[concepts\] extra$"
     ):
         ImageTextModel(siglip)
+
+
+def test_leaving_the_vocabulary_uncast_changes_no_embedding(siglip):
+    model = ImageTextModel(siglip, "cpu", torch.bfloat16)
+    assert model.towers.model.text_model.embeddings.token_embedding.weight.dtype == torch.float32
+    cast = ImageTextModel(siglip, "cpu", torch.float32).bfloat16()
+    assert torch.equal(model.embed_texts(["the red boat"]), cast.embed_texts(["the red boat"]))
