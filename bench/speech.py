@@ -115,7 +115,7 @@ def scorer(model: str, language: str) -> Callable[[str], str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("clips", type=Path)
-    parser.add_argument("contenders", nargs="*", default=["fastdims", "overlapping", "abutting"])
+    parser.add_argument("contenders", nargs="*", default=["fastdims", "abutting+timestamps"])
     parser.add_argument("--model", default=DEFAULT_SPEECH_MODEL)
     parser.add_argument("--language", default="zh")
     parser.add_argument("--minutes", type=float)

@@ -13,14 +13,15 @@ class LanguageVote:
 
     Args:
         codes: The languages to choose from.
+        main: The main language, if it is known. Else it is the one that has been heard for longest.
 
     Example:
         >>> LanguageVote(["en", "zh"])(np.array([[0.6, 0.4], [0.0, 1.0]]), seconds=np.array([2, 25]))
         ['zh', 'zh']
     """
 
-    def __init__(self, codes: list[str]) -> None:
-        self.codes = codes
+    def __init__(self, codes: list[str], main: str | None = None) -> None:
+        self.codes, self.main = codes, main
         self._seconds = np.zeros(len(codes))
 
     def __call__(self, chances: np.ndarray, seconds: np.ndarray) -> list[str]:
@@ -35,5 +36,6 @@ class LanguageVote:
         """
         self._seconds += seconds @ chances
         is_clear = (chances.max(axis=1) >= _SURE) & (seconds >= _LONG_ENOUGH)
-        chosen = np.where(is_clear, chances.argmax(axis=1), self._seconds.argmax())
+        main = self.codes.index(self.main) if self.main else self._seconds.argmax()
+        chosen = np.where(is_clear, chances.argmax(axis=1), main)
         return [self.codes[index] for index in chosen]

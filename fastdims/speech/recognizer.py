@@ -119,7 +119,8 @@ class Recognizer:
                 if heard.is_whole:
                     yield heard
                 elif heard.window.seconds >= _SHORTEST_HALVED:
-                    yield from self._mended(iter(heard.window.halves()), vote)
+                    halves_vote = LanguageVote(vote.codes, main=heard.language)
+                    yield from self._mended(iter(heard.window.halves()), halves_vote)
                 elif not heard.is_unsure:
                     yield heard
 

@@ -127,6 +127,7 @@ def test_a_window_takes_its_files_language_unless_it_is_clearly_in_another():
     chances = np.array([[0.95, 0.05, 0], [0, 0, 1], [0.1, 0.6, 0.3], [0, 0.98, 0.02], [0, 0, 1]])
     assert vote(chances, np.array([1, 25, 10, 12, 25])) == ["zh", "zh", "zh", "en", "zh"]
     assert vote(np.array([[0.7, 0.3, 0]]), np.array([3])) == ["zh"]
+    assert LanguageVote(vote.codes, main="en")(chances[:2], np.array([1, 25])) == ["en", "zh"]
 
 
 def test_mandarin_is_simplified_with_its_own_punctuation():
