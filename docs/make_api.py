@@ -34,7 +34,11 @@ DEEP_NAMES = [
     "fastdims.settings.SearchSettings",
     "fastdims.data.manifest.Row",
     "fastdims.summarizer.result.Result",
+    "fastdims.summarizer.evaluation.evaluate_summarizer",
+    "fastdims.speech.Transcriber",
     "fastdims.covers.cover.Cover",
+    "fastdims.covers.cropping.Aspect",
+    "fastdims.covers.cropping.crop_boxes",
     "fastdims.memory.tune_memory",
 ]
 _SECTION = re.compile(

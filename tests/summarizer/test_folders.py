@@ -153,3 +153,10 @@ def test_an_article_under_another_name_is_never_passed_over_for_the_speech(video
         "summarize", "--batch", manifest(video="v.mkv", story="Text."), "--out", tmp_path, "--writer=lead"
     )
     assert done.code == 1 and "--column content=NAME" in done.err
+
+
+def test_a_missing_model_ends_the_batch_with_one_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdims.writers.auto.DEFAULT_HEADLINE_MODEL", str(tmp_path / "lost"))
+    folder = fill(tmp_path / "texts", dict.fromkeys(["a.txt", "b.txt"], SENTENCES))
+    done = command("summarize", "--batch", folder, "--headline", "--out", tmp_path / "out")
+    assert (done.code, done.err.count("\n")) == (1, 1) and "cannot load" in done.err
