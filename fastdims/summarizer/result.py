@@ -137,7 +137,7 @@ class Result:
         def stage(name: str, data: bytes) -> Path:
             (staged / name).write_bytes(data)
             written.append(name)
-            return folder / name
+            return Path(folder, name)
 
         folder, shapes = Path(folder), parse_aspects(aspects)
         pictures = pictures_of(self.covers, shapes)
