@@ -129,7 +129,7 @@ class _SurveyingDecoder:
         added = {
             frame.index: row for row, frame in enumerate(shortlist.frames) if frame.index not in usual.indices
         }
-        features = _features(self.model, pictures[list(added.values())]) if added else []
+        features = _features(self.model, pictures[list(added.values())]).unbind() if added else ()
         self.surveyed[survey.video] = _Surveyed(shortlist, dict(zip(added, features, strict=True)))
         return usual
 
