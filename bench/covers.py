@@ -18,7 +18,7 @@ from fastdims.video import Evenly, Timeline
 
 
 def read_rows(path):
-    return [json.loads(line) for line in path.read_text("utf-8").splitlines()]
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def ratings(options):
