@@ -8,6 +8,7 @@ from PIL import Image
 from fastdims.data.manifest import BadRow, read_manifest
 from fastdims.data.sources import read_source
 from fastdims.errors import InputError
+from fastdims.runtime.progress import log
 from fastdims.writers.lead import LeadWriter
 from tests.corpora import fastdims as command
 from tests.corpora import read_rows
@@ -108,7 +109,8 @@ def test_a_folder_with_nothing_to_summarise_is_refused(tmp_path):
         list(read_source(fill(tmp_path, {"a.jpg": ""})))
 
 
-def test_a_file_name_in_no_encoding_costs_no_row(video, tmp_path):
+def test_a_file_name_in_no_encoding_costs_no_row(video, tmp_path, monkeypatch):
+    monkeypatch.setattr(log, "warning", lambda message: None)  # xdist cannot send a log that holds the name
     folder = fill(tmp_path / "clips", {"caf\udce9.mkv": video, "th\udce9.mkv": b"broken"})
     summaries = {name: row.get("summary") for name, row in batch(folder, tmp_path / "out").items()}
     assert summaries == {"caf\udce9.mkv": "Said inside.", "th\udce9.mkv": None}
