@@ -58,12 +58,13 @@ class FlatOptimizer:
 
     def step(self, gradients: Sequence[Tensor | None], scale: float = 1.0) -> None:
         """Each gradient is dense, sparse in its rows, or None for zero. It counts `scale` times."""
-        if runs_natively(self.master):
+        uses_kernel = self._uses_kernel()
+        if not uses_kernel and runs_natively(self.master):
             self._step_natively(gradients, scale)
             return
         if scale != 1:
             gradients = [None if gradient is None else gradient * scale for gradient in gradients]
-        if self._uses_kernel():
+        if uses_kernel:
             self._step_by_kernel(gradients)
         elif self.master.is_cpu and not self.adam:
             self._step_adagrad_on_cpu(gradients)

@@ -177,8 +177,7 @@ def test_only_what_changed_is_prepared_again(tmp_path, monkeypatch):
     shutil.copy(rows[1]["video"], rows[0]["video"])
     assert redone() == (0, 1)
     assert redone([rows[0] | {"id": "new"}, *rows])[1] == 1
-    for module in (prepare, shards):
-        monkeypatch.setattr(module, "TOKENIZER", "another")
+    monkeypatch.setattr(shards, "TOKENIZER", "another")
     assert redone() == (count, 0)
     assert redone(frames=replace(FRAMES, sampler="every_nth")) == (0, count)
     timm_frames = replace(FRAMES, count=2, backbone=save_timm_backbone(tmp_path / "net"))

@@ -21,6 +21,7 @@ from fastdims.writers.writer import Draft, Writer
 from tests.corpora import TINY, feature_rows, text_model, video_model, video_rows, write_rows
 from tests.corpora import fastdims as command
 from tests.pretrained.tiny import prose
+from tests.writers.tiny import save_instruction_model
 
 ARTICLE = prose(8)
 
@@ -31,10 +32,12 @@ def video():
 
 
 @pytest.fixture(scope="module")
-def result_of(bart, siglip, video):
+def result_of(bart, siglip, video, tmp_path_factory):
     names = {
         "dims": {"model": video_model()},
+        "auto": {"summarizer": bart},
         "pretrained": {"summarizer": bart},
+        "headline": {"summarizer": save_instruction_model(tmp_path_factory.mktemp("instructed"))},
         "image-text": {"image_text_model": siglip},
     }
 

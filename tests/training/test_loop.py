@@ -12,8 +12,10 @@ from safetensors.torch import load_file
 
 from fastdims import Summarizer
 from fastdims.data.dataset import Dataset
+from fastdims.data.manifest import Row
 from fastdims.data.prepare import Recipe, load
 from fastdims.errors import InputError
+from fastdims.inference.story import Story
 from fastdims.io.outputs import RECORD, locked
 from fastdims.ops import trust
 from fastdims.store.folder import ModelFolder
@@ -269,9 +271,12 @@ def test_the_backbone_trains_end_to_end_at_its_own_rate(tmp_path):
     assert not any(distance for name, distance in moved.items() if "running" in name)
 
     evaluate(out, data, predictions=tmp_path / "predicted.jsonl", device="cpu")
-    (cover,) = Summarizer.from_pretrained(out, "cpu")(rows[0]["content"], rows[0]["video"]).covers
+    summarizer = Summarizer.from_pretrained(out, "cpu")
+    story = Story(Row(0, "0", content=rows[0]["content"], video=rows[0]["video"]))
+    [reading] = summarizer.chooser.model.read([story])  # its usual frames, before other shots join them
     scores = read_rows(tmp_path / "predicted.jsonl")[0]["cover_scores"]
-    assert min(abs(cover.score - score) for score in scores) < 1e-3
+    assert reading.cover_scores.tolist() == pytest.approx(scores, abs=1e-3)
+    assert summarizer(story.text, story.row.video).covers[0].score is not None
 
 
 def test_an_image_text_backbone_starts_from_its_own_match(tmp_path):
