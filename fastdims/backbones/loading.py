@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from importlib import import_module
 from itertools import chain
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastdims.errors import InputError
+from fastdims.io.keys import model_state
 
 T = TypeVar("T")
 
@@ -88,6 +89,17 @@ def load_part(auto_class: Any, name: str, **options: Any) -> Any:
     if "@" in str(name) and not Path(name).exists():
         name, _, options["revision"] = name.partition("@")
     return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+
+
+def state_before_use(name: str) -> Any:
+    """The `model_state` of a model that is downloaded when it is first needed, which may be never.
+
+    Its config is fetched now, or its state would change at that first use.
+    """
+    if model_state(name) is None:
+        with suppress(InputError), loading(name, "a model") as transformers:
+            load_part(transformers.AutoConfig, name)
+    return model_state(name)
 
 
 def load_tokenizer(name: str) -> Any:

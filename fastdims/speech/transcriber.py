@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fastdims.backbones.loading import loaded_once
-from fastdims.io.keys import model_state
+from fastdims.backbones.loading import loaded_once, state_before_use
 from fastdims.io.transcripts import Cue, read_subtitle_stream
 from fastdims.runtime.device import fastest_dtype, pick_device
 from fastdims.runtime.progress import progress
@@ -67,7 +66,7 @@ class Transcriber:
     def identity(self) -> Any:
         """JSON that changes whenever its results would."""
         precision = self.device.type, str(fastest_dtype(self.device))
-        return self.model, model_state(self.model), self.language, precision
+        return self.model, state_before_use(self.model), self.language, precision
 
     def __call__(self, video: Path | str) -> Transcript:
         """Transcribes a video.

@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
 from fastdims.backbones.language import foreign_language
-from fastdims.backbones.loading import load_part, loaded_once, loading
+from fastdims.backbones.loading import load_part, loaded_once, loading, state_before_use
 from fastdims.errors import InputError
 from fastdims.inference.parts import Options
 from fastdims.inference.story import Story
-from fastdims.io.keys import model_state
 from fastdims.runtime.device import fastest_dtype
 from fastdims.settings import DEFAULT_HEADLINE_MODEL, DEFAULT_SUMMARIZER, Decoding
 from fastdims.text.words import clean
@@ -66,10 +64,7 @@ class AutoWriter(Writer):
     def identity(self) -> object:
         headline, device = self.options.headline, self.options.device
         names = [DEFAULT_HEADLINE_MODEL] if headline else [DEFAULT_HEADLINE_MODEL, DEFAULT_SUMMARIZER]
-        for name in names:
-            with suppress(InputError):  # no story may ever need it
-                _config(name)  # with no file here yet, its state would change at its first use
-        models = [(name, model_state(name)) for name in names]
+        models = [(name, state_before_use(name)) for name in names]
         precision = device.type, str(fastest_dtype(device))
         return models, headline, asdict(self.decoding), precision, version("transformers")
 
