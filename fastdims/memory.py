@@ -5,6 +5,7 @@ import ctypes
 import gc
 import os
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -27,4 +28,11 @@ def tune_memory() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     # Importing torch and timm makes a million lasting objects, which Python would search again and again.
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
+
+
+def _skip_last_collection() -> None:
+    """Not once Triton 3.9 or later is loaded: its bindings would print what was not collected as leaks."""
+    major, minor, *_ = getattr(sys.modules.get("triton"), "__version__", "0.0").split(".")
+    if (int(major), int(minor)) < (3, 9):
+        gc.freeze()
