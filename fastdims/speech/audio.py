@@ -12,7 +12,6 @@ from av.stream import Discard, Disposition
 from fastdims.errors import InputError
 from fastdims.io.media import clock_origin, open_container
 from fastdims.video.container import Source, format_of
-from fastdims.video.mp4 import cut_box
 from fastdims.video.packets import BROADCAST_FORMATS, MAX_GAP
 
 RATE = 16_000
@@ -36,20 +35,11 @@ class MediaFile:
     """
 
     def __init__(self, path: Path | str) -> None:
-        self.path, source = path, Source.of(Path(path), stream=None)
-        self.length: int | None = None
+        container, length = Source.of(Path(path), stream=None).open_all_streams()
+        container.close()
+        self.path = path
+        self.length = length
         """How many of its bytes FFmpeg can open, if not all."""
-        try:
-            try:
-                self.open().close()
-            except av.FFmpegError:  # a fragmented MP4 that ends within a fragment's header opens without it
-                with source.path.open("rb") as file:
-                    self.length = cut_box(file, source.size)
-                self.open().close()
-        except PermissionError as error:
-            raise source.error("permission denied") from error
-        except (av.FFmpegError, OSError) as error:
-            raise source.error("not a video file, or one that is truncated or damaged") from error
 
     def open(self) -> InputContainer:
         """A new container, at the file's start."""

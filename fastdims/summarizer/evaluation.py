@@ -29,6 +29,7 @@ from fastdims.runtime.progress import progress
 from fastdims.settings import FrameSettings
 from fastdims.summarizer.pipeline import MAX_COVERS, Summarizer
 from fastdims.summarizer.result import Result
+from fastdims.text.phrases import HEADLINE_WORDS
 from fastdims.training import baselines
 from fastdims.training.evaluation import Scores, cover_baselines, holds_predictions, summary_scores
 from fastdims.training.metrics import ranking, rouge_words
@@ -37,7 +38,6 @@ from fastdims.video import read_frames
 SYSTEM = "Untrained"
 
 _WINDOW = 16  # rows whose candidates are on the disk at once
-_LONGEST_HEADLINE = 20  # words
 
 
 class _Scored(NamedTuple):
@@ -69,7 +69,7 @@ def has_headlines(data: Path, columns: Mapping[str, str] | None = None) -> bool:
     """
     rows = (row for row in islice(read_source(data, columns), 200) if isinstance(row, Row))
     lengths = [len(rouge_words(row.title)) for row in rows if row.title]
-    return bool(lengths) and statistics.median(lengths) <= _LONGEST_HEADLINE
+    return bool(lengths) and statistics.median(lengths) <= HEADLINE_WORDS
 
 
 def evaluate_summarizer(

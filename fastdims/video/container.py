@@ -51,13 +51,7 @@ class Source:
 
     def open(self, hwaccel: HWAccel | None = None) -> tuple[InputContainer, av.VideoStream]:
         """The container, with every stream but the chosen one switched off."""
-        try:
-            container = self._open_container(hwaccel)
-        except (av.FFmpegError, OSError) as error:
-            if hwaccel:
-                raise
-            reason = "permission denied" if isinstance(error, PermissionError) else None
-            raise self.error(reason or "not a video file, or one that is truncated or damaged") from error
+        container, _ = self.open_all_streams(hwaccel)
         try:
             chosen = self._choose_stream(container)
         except InputError:
@@ -68,16 +62,26 @@ class Source:
                 stream.discard = Discard.all
         return container, chosen
 
-    def _open_container(self, hwaccel: HWAccel | None) -> InputContainer:
+    def open_all_streams(self, hwaccel: HWAccel | None = None) -> tuple[InputContainer, int | None]:
+        """The container, and how many of the file's bytes FFmpeg could open, if not all."""
         try:
-            return open_container(self.path, hwaccel)
+            return self._open_container(hwaccel)
+        except (av.FFmpegError, OSError) as error:
+            if hwaccel:
+                raise
+            reason = "permission denied" if isinstance(error, PermissionError) else None
+            raise self.error(reason or "not a video file, or one that is truncated or damaged") from error
+
+    def _open_container(self, hwaccel: HWAccel | None) -> tuple[InputContainer, int | None]:
+        try:
+            return open_container(self.path, hwaccel), None
         except av.FFmpegError:
             # FFmpeg gives up on a whole fragmented MP4 if its last fragment's header is cut.
             with self.path.open("rb") as file:
                 length = cut_box(file, self.size)
             if not length:
                 raise
-            return open_container(self.path, hwaccel, length)
+            return open_container(self.path, hwaccel, length), length
 
     def _choose_stream(self, container: InputContainer) -> av.VideoStream:
         videos = [stream for stream in container.streams.video if not stream.disposition & _STILLS]
